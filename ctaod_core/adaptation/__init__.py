@@ -1,0 +1,1 @@
+"""Test-time adaptation: what to update, how and when."""

@@ -1,0 +1,1 @@
+"""Datasets, streams and the padded tensors that detectors consume."""

@@ -1,0 +1,58 @@
+"""A stream is an ordered list of named segments. Batches never span two of them."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from ctaod_core.data.batching import in_groups, pad_images, prefetch
+from ctaod_core.data.corruptions import corrupt
+from ctaod_core.data.dataset import Dataset
+from ctaod_core.data.images import decode, resized_size
+from ctaod_core.data.records import Images
+
+
+@dataclass(frozen=True)
+class Segment:
+    """One domain. `replacements` yields an encoded image for each row, in place of the dataset's own."""
+
+    name: str
+    dataset: Dataset
+    replacements: Callable[[], Iterable[bytes]] | None = None
+
+    def encoded_images(self) -> Iterable[bytes]:
+        if self.replacements is not None:
+            return self.replacements()
+        return map(self.dataset.encoded, range(len(self.dataset)))
+
+
+class Batch(NamedTuple):
+    rows: list[int]
+    images: Images
+    scales: NDArray[np.float64]  # (B, 4): original xyxy times this is resized xyxy
+
+
+def corrupted_segment(dataset: Dataset, corruption: str, severity: int = 5, seed: int = 0) -> Segment:
+    """A segment that is corrupted now and held in memory."""
+    encoded = [
+        corrupt(dataset.encoded(row), dataset.value("id", row), corruption, severity, seed)
+        for row in range(len(dataset))
+    ]
+    return Segment(corruption, dataset, lambda: encoded)
+
+
+def read_batches(segment: Segment, batch_size: int, short_side: int, *, pinned: bool = False) -> Iterator[Batch]:
+    def prepare(group: list[tuple[int, bytes]]) -> Batch:
+        resized, scales = [], []
+        for row, encoded in group:
+            image = decode(encoded, segment.dataset.value("path", row))
+            height, width = resized_size(image.height, image.width, short_side)
+            resized.append(image.resize((width, height), Image.Resampling.BILINEAR))
+            scales.append([width / image.width, height / image.height] * 2)
+        return Batch([row for row, _ in group], pad_images(resized, pinned=pinned), np.array(scales))
+
+    numbered = zip(range(len(segment.dataset)), segment.encoded_images(), strict=True)
+    return prefetch(prepare, in_groups(numbered, batch_size))

@@ -1,0 +1,1 @@
+"""Detectors behind one interface, their shared parts, and their checkpoints."""

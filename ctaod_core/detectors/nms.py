@@ -1,0 +1,60 @@
+"""Greedy non-maximum suppression with a fixed-shape result."""
+
+import functools
+import logging
+
+import torch
+import torchvision
+from torch import Tensor
+
+log = logging.getLogger(__name__)
+
+
+@torch.library.custom_op("ctaod::survivors", mutates_args=())
+def survivors(boxes: Tensor, groups: Tensor, valid: Tensor, threshold: float) -> Tensor:
+    """(G, N) bool: which boxes survive in each of G independent rows.
+
+    `boxes` (G, N, 4) are sorted best first. Only boxes with equal `groups` (G, N) suppress each other.
+    """
+    if boxes.is_cuda and _kernel_agrees(boxes.device):
+        from ctaod_core.kernels.nms import survivors_by_triton
+
+        return survivors_by_triton(boxes, groups, valid, threshold)
+    return survivors_by_torchvision(boxes, groups, valid, threshold)
+
+
+@survivors.register_fake
+def _shape_only(boxes: Tensor, groups: Tensor, valid: Tensor, threshold: float) -> Tensor:
+    return valid.new_empty(valid.shape)
+
+
+def survivors_by_torchvision(boxes: Tensor, groups: Tensor, valid: Tensor, threshold: float) -> Tensor:
+    # Groups are moved apart, in fp64 so that the move rounds nothing.
+    span = torch.where(valid[..., None], boxes.abs(), 0).max().double() * 2 + 1
+    apart = boxes.double() + groups[..., None] * span
+    keep = valid.new_zeros(valid.shape)
+    for row, row_valid in enumerate(valid):
+        index = row_valid.nonzero()[:, 0]
+        keep[row, index[torchvision.ops.nms(apart[row, index], -index.double(), threshold)]] = True
+    return keep
+
+
+@functools.cache
+def _kernel_agrees(device: torch.device) -> bool:
+    """The Triton kernel needs no host synchronisation, and is used once it has matched torchvision here."""
+    generator = torch.Generator().manual_seed(0)
+    corners = torch.randint(0, 40, (2, 300, 2), generator=generator).float()
+    boxes = torch.cat([corners, corners + torch.randint(10, 40, (2, 300, 2), generator=generator)], -1)
+    groups = torch.randint(0, 3, (2, 300), generator=generator)
+    valid = torch.rand(2, 300, generator=generator) < 0.9
+    expected = survivors_by_torchvision(boxes, groups, valid, 0.4999)
+    try:
+        from ctaod_core.kernels.nms import survivors_by_triton
+
+        found = survivors_by_triton(boxes.to(device), groups.to(device), valid.to(device), 0.4999)
+        if not torch.equal(found.cpu(), expected):
+            raise ArithmeticError("its results differ from torchvision's")
+    except Exception as error:  # Triton or its toolchain may be missing.
+        log.warning("Not using the Triton NMS kernel: %s", error)
+        return False
+    return True

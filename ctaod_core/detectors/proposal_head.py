@@ -1,0 +1,98 @@
+"""The region proposal network, with a fixed number of proposal slots."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from ctaod_core.data.records import Images, Targets
+from ctaod_core.detectors import boxes
+from ctaod_core.detectors.nms import survivors
+from ctaod_core.detectors.sampling import assign, draw
+
+_OFFSET_WEIGHTS = (1.0, 1.0)
+_NMS_THRESHOLD = 0.7
+_MIN_SIDE = 1e-3
+_ANCHORS_PER_IMAGE = 256
+
+
+class AnchorPredictions(NamedTuple):
+    """One entry per level; A anchors on that level."""
+
+    anchors: list[Tensor]  # (A, 4)
+    logits: list[Tensor]  # (B, A)
+    offsets: list[Tensor]  # (B, A, 4)
+
+
+class ProposalHead(nn.Module):
+    cell_anchors: Tensor
+
+    def __init__(self, channels: int, depth: int, sizes: Sequence[float], aspect_ratios: Sequence[float]) -> None:
+        super().__init__()
+        self.convs = nn.ModuleList(nn.Conv2d(channels, channels, 3, padding=1) for _ in range(depth))
+        self.objectness = nn.Conv2d(channels, len(aspect_ratios), 1)
+        self.offsets = nn.Conv2d(channels, 4 * len(aspect_ratios), 1)
+        for layer in self.modules():
+            if isinstance(layer, nn.Conv2d) and layer.bias is not None:
+                nn.init.normal_(layer.weight, std=0.01)
+                nn.init.zeros_(layer.bias)
+        tall = torch.tensor(aspect_ratios).sqrt()
+        half = torch.tensor(sizes)[:, None, None] * torch.stack([1 / tall, tall], -1) / 2
+        # (levels, ratios, 4)
+        self.register_buffer("cell_anchors", torch.cat([-half, half], -1).round(), persistent=False)
+
+    def forward(self, levels: Sequence[Tensor], images: Images) -> AnchorPredictions:
+        predictions = AnchorPredictions([], [], [])
+        for number, level in enumerate(levels):
+            for conv in self.convs:
+                level = functional.relu(conv(level), inplace=True)
+            batch, _, height, width = level.shape
+            # Whole-pixel spacing from the padded size, as torchvision's weights expect: P6 is not always 64.
+            rows = torch.arange(height, device=level.device) * (images.pixels.shape[2] // height)
+            columns = torch.arange(width, device=level.device) * (images.pixels.shape[3] // width)
+            y, x = torch.meshgrid(rows, columns, indexing="ij")
+            anchors = torch.stack([x, y, x, y], -1)[:, :, None] + self.cell_anchors[number]
+            predictions.anchors.append(anchors.reshape(-1, 4))
+            predictions.logits.append(self.objectness(level).permute(0, 2, 3, 1).reshape(batch, -1))
+            predictions.offsets.append(self.offsets(level).permute(0, 2, 3, 1).reshape(batch, -1, 4))
+        return predictions
+
+
+@torch.no_grad()
+def propose(predictions: AnchorPredictions, images: Images, count: int) -> tuple[Tensor, Tensor]:
+    """The best `count` proposals (B, count, 4) of the best `count` anchors per level, and which are valid."""
+    level_boxes, level_scores = [], []
+    for anchors, logits, offsets in zip(*predictions, strict=True):
+        scores, index = logits.float().topk(min(count, logits.shape[1]))
+        moved = boxes.decode(boxes.pick(offsets, index).float(), anchors[index], _OFFSET_WEIGHTS)
+        spare = count - index.shape[1]
+        level_boxes.append(functional.pad(boxes.clip(moved, images.extent()), (0, 0, 0, spare)))
+        level_scores.append(functional.pad(scores, (0, spare)))
+
+    candidates, scores = torch.stack(level_boxes, 1), torch.stack(level_scores, 1)  # (B, levels, count, ...)
+    usable = (boxes.sides(candidates) >= _MIN_SIDE).all(-1).flatten(0, 1)
+    keep = survivors(candidates.flatten(0, 1), torch.zeros_like(usable, dtype=torch.int64), usable, _NMS_THRESHOLD)
+    scores, index = torch.where(keep.view_as(scores), scores, -torch.inf).flatten(1).topk(count)
+    valid = scores > -torch.inf
+    return torch.where(valid[..., None], boxes.pick(candidates.flatten(1, 2), index), 0), valid
+
+
+def proposal_losses(predictions: AnchorPredictions, images: Images, targets: Targets) -> dict[str, Tensor]:
+    """Each (B,). Anchors centred on padding are not used."""
+    anchors = torch.cat(predictions.anchors)
+    inside = (boxes.to_centres(anchors)[None, :, :2] < images.extent()[:, None, :2]).all(-1)
+    assignment = assign(anchors[None], inside, targets, low=0.3, high=0.7, rescue=True)
+    sample = draw(assignment, targets.seeds, _ANCHORS_PER_IMAGE, positive_share=0.5)
+
+    logits = boxes.pick(torch.cat(predictions.logits, 1), sample.index).float()
+    offsets = boxes.pick(torch.cat(predictions.offsets, 1), sample.index).float()
+    matched = boxes.pick(targets.xyxy, boxes.pick(assignment.target, sample.index))
+    wanted = boxes.encode(matched, anchors[sample.index], _OFFSET_WEIGHTS)
+    objectness = functional.binary_cross_entropy_with_logits(logits, sample.positive.float(), reduction="none")
+    regression = functional.smooth_l1_loss(offsets, wanted, beta=1 / 9, reduction="none").sum(-1)
+    return {
+        "proposal_objectness": (objectness * sample.shares()).sum(1),
+        "proposal_box": (regression * sample.positive * sample.shares()).sum(1),
+    }

@@ -1,0 +1,63 @@
+"""Assigning anchors or proposals to ground truth, and drawing a fixed number of them to learn from."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ctaod_core.data.records import Targets
+from ctaod_core.detectors.boxes import area, intersection, iou
+
+_IGNORED_SHARE = 0.5  # a candidate with more of its area in an ignore region is not background
+
+
+class Assignment(NamedTuple):
+    target: Tensor  # (B, M) the slot of the best-overlapping object
+    positive: Tensor  # (B, M) bool
+    negative: Tensor  # (B, M) bool; a candidate that is neither gives no loss
+
+
+class Sample(NamedTuple):
+    index: Tensor  # (B, S) into the candidates
+    positive: Tensor  # (B, S) bool
+    valid: Tensor  # (B, S) bool
+
+    def shares(self) -> Tensor:
+        """(B, S) weights that turn a sum over an image's sample into its mean."""
+        return self.valid / self.valid.sum(1, keepdim=True).clamp(min=1)
+
+
+def assign(
+    candidates: Tensor, valid: Tensor, targets: Targets, *, low: float, high: float, rescue: bool = False
+) -> Assignment:
+    """IoU from `high` is positive, under `low` negative. With `rescue`, each object's best match is positive."""
+    shared = intersection(targets.xyxy, candidates)  # (B, N, M)
+    overlap = iou(targets.xyxy, candidates, shared) * targets.is_object()[..., None]
+    best, target = overlap.max(1)
+    positive = best >= high
+    if rescue:
+        best_of_object = overlap.amax(2, keepdim=True).clamp(min=1e-9)
+        positive = positive | ((overlap - best_of_object).amax(1) >= 0)
+    ignored_area = (shared * (targets.valid & targets.ignore)[..., None]).amax(1)
+    negative = (best < low) & ~positive & (ignored_area <= _IGNORED_SHARE * area(candidates))
+    return Assignment(target, positive & valid, negative & valid)
+
+
+def draw(assignment: Assignment, seeds: Tensor, size: int, positive_share: float) -> Sample:
+    """Up to `size` candidates per image, at most `positive_share` of them positive."""
+    count = assignment.positive.shape[1]
+    noise = _uniform(seeds, count)
+    drawn, index = torch.where(assignment.positive, noise, -1).topk(min(int(size * positive_share), count))
+    positive = torch.zeros_like(assignment.positive).scatter(1, index, drawn >= 0)
+    priority = torch.where(positive, noise + 2, torch.where(assignment.negative, noise, -1))
+    drawn, index = priority.topk(min(size, count))
+    return Sample(index, drawn >= 2, drawn >= 0)
+
+
+def _uniform(seeds: Tensor, count: int) -> Tensor:
+    """(B, count) in [0, 1), from an integer hash of seed and position rather than a generator's state."""
+    low_bits = 2**32 - 1
+    state = (seeds[:, None] + torch.arange(count, device=seeds.device) * 0x61C88647) & low_bits
+    for _ in range(2):
+        state = ((state ^ (state >> 16)) * 0x45D9F3B) & low_bits
+    return ((state ^ (state >> 16)) >> 8).float() / 2**24

@@ -1,0 +1,1 @@
+"""Triton kernels. Importing one needs Triton, so callers import them on use."""

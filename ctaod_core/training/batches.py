@@ -1,0 +1,105 @@
+"""Training batches as a function of the seed and the step alone.
+
+So a resumed run continues exactly, and any number of workers sees the same global batch.
+"""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageOps
+
+from ctaod_core.data.batching import canvas_for, pad_images, pad_targets
+from ctaod_core.data.dataset import Dataset, Objects
+from ctaod_core.data.images import decode, resized_size
+from ctaod_core.data.records import Images, Targets
+from ctaod_core.training.settings import TrainingSettings
+
+_CROPS_ON_AN_OBJECT = 0.8  # the other crops fall anywhere, so that sky and road are seen too
+_MIN_SHARE_KEPT = 0.4  # an object that a crop cuts down to less becomes an ignore region
+
+
+class _View(NamedTuple):
+    """One augmented sample, planned from the index without opening the image."""
+
+    dataset: Dataset
+    row: int
+    window: NDArray[np.float64]  # xyxy in the original image
+    size: tuple[int, int]  # height and width of the result
+    flip: bool
+    seed: int
+
+
+class TrainingBatches:
+    def __init__(
+        self, datasets: Sequence[Dataset], repeats: Sequence[int], settings: TrainingSettings, short_side: int
+    ) -> None:
+        """`datasets` are indexed and share their classes. An epoch holds each one `repeats` times."""
+        self._datasets = datasets
+        self._settings = settings
+        self._short_sides = settings.short_sides or (short_side, short_side)
+        self._epoch = [
+            (number, row)
+            for number, (dataset, repeat) in enumerate(zip(datasets, repeats, strict=True))
+            for row in list(range(len(dataset))) * repeat
+        ]
+        self._order = lru_cache(maxsize=2)(self._shuffle)
+
+    def batch(self, step: int, rank: int = 0, workers: int = 1, *, pinned: bool = False) -> tuple[Images, Targets]:
+        """This worker's share, padded to the size of the whole batch."""
+        size = self._settings.batch_size
+        views = [self._plan(sample) for sample in range(step * size, (step + 1) * size)]
+        own = views[rank::workers]
+        images = pad_images([_render(view) for view in own], canvas_for(view.size for view in views), pinned=pinned)
+        return images, pad_targets([_objects_in(view) for view in own], [view.seed for view in own])
+
+    def _shuffle(self, epoch: int) -> NDArray[np.int64]:
+        return np.random.default_rng([self._settings.seed, 0, epoch]).permutation(len(self._epoch))
+
+    def _plan(self, sample: int) -> _View:
+        epoch, position = divmod(sample, len(self._epoch))
+        number, row = self._epoch[self._order(epoch)[position]]
+        dataset = self._datasets[number]
+        random = np.random.default_rng([self._settings.seed, 1, sample])
+
+        original = dataset.size(row)
+        resized = resized_size(*original, int(random.integers(*self._short_sides, endpoint=True)))
+        height, width = map(min, resized, self._settings.crop or resized)
+        extent = np.array(original[::-1], float)
+        span = extent * (np.array([width, height]) / resized[::-1])
+        objects = dataset.objects_of(row)
+        boxes = objects.xyxy[~objects.ignore]
+        if len(boxes) and random.random() < _CROPS_ON_AN_OBJECT:
+            centre = random.choice(boxes).reshape(2, 2).mean(0)
+            corner = np.clip(centre - span * random.uniform(0.1, 0.9, 2), 0, extent - span)
+        else:
+            corner = random.random(2) * (extent - span)
+        window = np.concatenate([corner, np.minimum(corner + span, extent)])
+        return _View(dataset, row, window, (height, width), random.random() < 0.5, int(random.integers(2**31)))
+
+
+def _render(view: _View) -> Image.Image:
+    image = decode(view.dataset.encoded(view.row), view.dataset.value("path", view.row))
+    left, top, right, bottom = view.window
+    image = image.resize(view.size[::-1], Image.Resampling.BILINEAR, (left, top, right, bottom))
+    return ImageOps.mirror(image) if view.flip else image
+
+
+def _objects_in(view: _View) -> Objects:
+    objects = view.dataset.objects_of(view.row)
+    height, width = view.size
+    origin = np.tile(view.window[:2], 2)
+    scale = np.tile([width, height] / (view.window[2:] - view.window[:2]), 2)
+
+    def moved(boxes: NDArray[np.float64]) -> NDArray[np.float64]:
+        boxes = np.clip((boxes - origin) * scale, 0, [width, height, width, height])
+        return boxes[:, [2, 1, 0, 3]] * [-1, 1, -1, 1] + [width, 0, width, 0] if view.flip else boxes
+
+    xyxy = moved(objects.xyxy)
+    sides = xyxy[:, 2:] - xyxy[:, :2]
+    whole = (objects.xyxy[:, 2:] - objects.xyxy[:, :2]) * scale[:2]
+    cut = sides.prod(1) < _MIN_SHARE_KEPT * whole.prod(1)
+    objects = objects._replace(xyxy=xyxy, visible=moved(objects.visible), ignore=objects.ignore | cut)
+    return objects.select((sides >= 1).all(1))
