@@ -19,14 +19,24 @@ def reading(path: Path, record: str = "") -> Iterator[None]:
         yield
     except InputError:
         raise
-    except (OSError, LookupError, TypeError, ValueError, AttributeError, SyntaxError, RecursionError) as error:
+    except (
+        OSError,
+        LookupError,
+        TypeError,
+        ValueError,
+        AttributeError,
+        SyntaxError,
+        RecursionError,
+    ) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
         raise InputError(": ".join(part for part in (str(path), record, cause) if part)) from error
 
 
 def read_bytes(path: Path) -> bytes:
     if path.stat().st_size > MAX_ANNOTATION_BYTES:
-        raise InputError(f"{path}: over the limit of {MAX_ANNOTATION_BYTES // 2**30} GiB for an annotation file")
+        raise InputError(
+            f"{path}: over the limit of {MAX_ANNOTATION_BYTES // 2**30} GiB for an annotation file"
+        )
     return path.read_bytes()
 
 

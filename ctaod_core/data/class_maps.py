@@ -42,7 +42,9 @@ def _find(name: str, classes: Sequence[str]) -> int:
     return _UNMATCHED
 
 
-def relabel(dataset: Dataset, classes: Sequence[str], class_map: Mapping[str, str] | None = None) -> Relabelled:
+def relabel(
+    dataset: Dataset, classes: Sequence[str], class_map: Mapping[str, str] | None = None
+) -> Relabelled:
     """Match classes by name, whatever their case and spacing. `class_map` overrides that."""
     labels = [_find(name, classes) for name in dataset.classes]
     for name, target in (class_map or {}).items():
@@ -51,7 +53,9 @@ def relabel(dataset: Dataset, classes: Sequence[str], class_map: Mapping[str, st
             raise InputError(f"{dataset.name}: class_map: {unknown_name('class', name, dataset.classes)}")
         labels[index] = ANY_CLASS if target == IGNORE else _find(target, classes)
         if labels[index] == _UNMATCHED:
-            raise InputError(f"{dataset.name}: class_map: {unknown_name('class', target, [*classes, IGNORE])}")
+            raise InputError(
+                f"{dataset.name}: class_map: {unknown_name('class', target, [*classes, IGNORE])}"
+            )
 
     objects = dataset.objects
     mapped = np.array([*labels, ANY_CLASS])[objects.label]  # ANY_CLASS is -1, so it picks the last entry

@@ -148,3 +148,10 @@ def build_dataset(
         if first["id"] == second["id"]:
             raise InputError(f"{name}: two images have the id '{first['id']}'")
     return Dataset(name, tuple(classes), pa.Table.from_pylist(rows, SCHEMA), synthetic)
+
+
+def concatenate(datasets: Sequence[Dataset]) -> Dataset:
+    """The datasets must have the same classes."""
+    name = " + ".join(dataset.name for dataset in datasets)
+    table = pa.concat_tables([dataset.table for dataset in datasets])
+    return Dataset(name, datasets[0].classes, table, any(dataset.synthetic for dataset in datasets))

@@ -1,7 +1,6 @@
 """Reading every image of a dataset once, to check it and to learn its size and content hash."""
 
 import hashlib
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -11,12 +10,17 @@ from ctaod_core.data.dataset import Dataset
 from ctaod_core.data.images import checked_size
 from ctaod_core.errors import InputError
 from ctaod_core.hashing import content_key
+from ctaod_core.progress import Advance, no_progress
 
 
 def files_key(dataset: Dataset) -> str:
     """Changes when any image file does, without reading one. Fails if images are missing."""
-    facts, missing = [], []
-    for path in dataset.table["path"].to_pylist():
+    facts: list[object] = []
+    missing = []
+    for path, digest in zip(*dataset.table.select(["path", "digest"]).to_pydict().values(), strict=True):
+        if digest is not None:
+            facts.append(digest)
+            continue
         try:
             status = Path(path).stat()
             facts.append((path, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
@@ -30,7 +34,7 @@ def files_key(dataset: Dataset) -> str:
     return content_key(facts)
 
 
-def scan_images(dataset: Dataset, advance: Callable[[int], object] = lambda images: None) -> pa.Table:
+def scan_images(dataset: Dataset, advance: Advance = no_progress) -> pa.Table:
     """Height, width and digest of each image."""
 
     def scan(row: int) -> dict[str, int | str]:

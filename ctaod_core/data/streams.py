@@ -44,7 +44,9 @@ def corrupted_segment(dataset: Dataset, corruption: str, severity: int = 5, seed
     return Segment(corruption, dataset, lambda: encoded)
 
 
-def read_batches(segment: Segment, batch_size: int, short_side: int, *, pinned: bool = False) -> Iterator[Batch]:
+def read_batches(
+    segment: Segment, batch_size: int, short_side: int, *, pinned: bool = False
+) -> Iterator[Batch]:
     def prepare(group: list[tuple[int, bytes]]) -> Batch:
         resized, scales = [], []
         for row, encoded in group:

@@ -22,7 +22,13 @@ BACKBONES: dict[str, tuple[str, dict[str, Any]]] = {
     "resnet-mini": ("resnet18", {"layers": (1, 1, 1, 1), "channels": (32, 48, 64, 96), "stem_width": 16}),
     "swin-mini": (
         "swin_tiny_patch4_window7_224",
-        {"embed_dim": 32, "depths": (2, 2, 2, 2), "num_heads": (1, 2, 4, 8), "window_size": 4, "mlp_ratio": 2},
+        {
+            "embed_dim": 32,
+            "depths": (2, 2, 2, 2),
+            "num_heads": (1, 2, 4, 8),
+            "window_size": 4,
+            "mlp_ratio": 2,
+        },
     ),
 }
 
@@ -31,7 +37,9 @@ def timm_model(name: str) -> tuple[str, dict[str, Any]]:
     """The timm name and options behind a short name; any other name is timm's own."""
     model, options = BACKBONES.get(name, (name, {}))
     if not timm.is_model(model):
-        raise InputError(f"unknown backbone '{name}'; choose from {', '.join(BACKBONES)}, or name a timm model")
+        raise InputError(
+            f"unknown backbone '{name}'; choose from {', '.join(BACKBONES)}, or name a timm model"
+        )
     return model, options
 
 
@@ -64,7 +72,9 @@ class Backbone(nn.Module):
             raise InputError(f"backbone '{name}' has no stages of strides {STAGE_STRIDES}")
         self.channels: list[int] = self.body.feature_info.channels()
         # A Transformer's residual stream grows with depth, so each of its outputs is normalised.
-        self.norms = nn.ModuleList(nn.LayerNorm(width) for width in self.channels if self.channels_last_output)
+        self.norms = nn.ModuleList(
+            nn.LayerNorm(width) for width in self.channels if self.channels_last_output
+        )
 
     def forward(self, pixels: Tensor) -> list[Tensor]:
         stages: list[Tensor] = self.body(pixels)

@@ -36,7 +36,9 @@ class Detector(nn.Module, ABC):
         """Final boxes, best first."""
 
     @abstractmethod
-    def object_features(self, images: Images, output: DetectorOutput, targets: Targets) -> tuple[Tensor, Tensor]:
+    def object_features(
+        self, images: Images, output: DetectorOutput, targets: Targets
+    ) -> tuple[Tensor, Tensor]:
         """(B, N, D) region features of the ground-truth boxes, and (B, N) which boxes have one."""
 
     def normalised(self, images: Images) -> Tensor:

@@ -56,7 +56,9 @@ class BoxHead(nn.Module):
         return self.classifier(hidden), self.regressor(hidden).unflatten(-1, (-1, 4))
 
 
-def sample_regions(proposals: Tensor, valid: Tensor, targets: Targets, count: int, classes: int) -> TrainingRegions:
+def sample_regions(
+    proposals: Tensor, valid: Tensor, targets: Targets, count: int, classes: int
+) -> TrainingRegions:
     """Draw from the proposals and the ground-truth boxes themselves, a quarter of them positive."""
     candidates = torch.cat([proposals, targets.xyxy], 1)
     assignment = assign(candidates, torch.cat([valid, targets.is_object()], 1), targets, low=0.5, high=0.5)

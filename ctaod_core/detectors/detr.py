@@ -21,7 +21,9 @@ class Detr(Detector):
     def __init__(self, stock: Any) -> None:
         """`stock` is a `transformers.DetrForObjectDetection`, whose layers this detector shares."""
         self.config = stock.config
-        super().__init__([self.config.id2label[label] for label in range(self.config.num_labels)], short_side=800)
+        super().__init__(
+            [self.config.id2label[label] for label in range(self.config.num_labels)], short_side=800
+        )
         self.model: Any = stock.model
         self.classifier = Float32Linear.sharing(stock.class_labels_classifier)
         first, second, third = map(Float32Linear.sharing, stock.bbox_predictor.layers)
@@ -40,7 +42,9 @@ class Detr(Detector):
             for stage in (stages["feature_maps"] if isinstance(stages, dict) else stages)
         ]
         top, mask = maps[-1]
-        positions = model.position_embedding(shape=top.shape, device=top.device, dtype=torch.float32, mask=mask[:, 0])
+        positions = model.position_embedding(
+            shape=top.shape, device=top.device, dtype=torch.float32, mask=mask[:, 0]
+        )
         positions = positions.flatten(2).transpose(1, 2)  # (B, h * w, D)
         # transformers passes a four-dimensional mask on as it is; it would inspect a flat one on the host.
         padding = torch.where(mask.flatten(1), 0.0, -torch.inf)[:, None, None]
@@ -72,7 +76,9 @@ class Detr(Detector):
         valid = scores > 0  # false where the model has produced NaN
         return Detections(boxes.pick(regions.xyxy, order), boxes.pick(labels, order), scores, valid)
 
-    def object_features(self, images: Images, output: DetectorOutput, targets: Targets) -> tuple[Tensor, Tensor]:
+    def object_features(
+        self, images: Images, output: DetectorOutput, targets: Targets
+    ) -> tuple[Tensor, Tensor]:
         """An object's feature is that of the query which the training loss would match to it."""
         matched, query = self._match(images, output.regions, targets).max(2)
         return boxes.pick(output.regions.features, query), matched
@@ -110,7 +116,8 @@ class Detr(Detector):
         distance = (centres - boxes.to_centres(wanted)).abs().sum(-1)
         overlap = boxes.generalized_iou(boxes.from_centres(centres), wanted)
         return {
-            "class": functional.cross_entropy(logits.transpose(1, 2), labels, reduction="none") * class_shares,
+            "class": functional.cross_entropy(logits.transpose(1, 2), labels, reduction="none")
+            * class_shares,
             "box": self.config.bbox_loss_coefficient * distance * box_shares,
             "overlap": self.config.giou_loss_coefficient * (1 - overlap) * box_shares,
         }
@@ -128,7 +135,11 @@ def load_detr(folder: Path) -> Detr:
         if kind != "detr":
             raise ValueError(f"its model type is '{kind}', not 'detr'")
         stock, report = transformers.DetrForObjectDetection.from_pretrained(
-            folder, dtype=torch.float32, use_safetensors=True, output_loading_info=True, ignore_mismatched_sizes=True
+            folder,
+            dtype=torch.float32,
+            use_safetensors=True,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
         )
     except Exception as error:  # transformers, safetensors and json each raise their own
         raise InputError(f"{folder}: cannot load a DETR from this folder: {error}") from error

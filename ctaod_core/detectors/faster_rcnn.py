@@ -41,7 +41,9 @@ class FasterRcnnSettings(Settings):
 
 
 class FasterRcnn(Detector):
-    def __init__(self, settings: FasterRcnnSettings, classes: Sequence[str], *, pretrained: bool = False) -> None:
+    def __init__(
+        self, settings: FasterRcnnSettings, classes: Sequence[str], *, pretrained: bool = False
+    ) -> None:
         super().__init__(classes, settings.short_side)
         self.settings = settings
         channels = settings.pyramid_channels
@@ -64,7 +66,9 @@ class FasterRcnn(Detector):
         settings = self.settings
         levels = self.pyramid(self.stages(self.normalised(images)))
         anchors = self.proposal_head(levels, images)
-        xyxy, valid = propose(anchors, images, settings.proposals if targets is None else settings.training_proposals)
+        xyxy, valid = propose(
+            anchors, images, settings.proposals if targets is None else settings.training_proposals
+        )
         if targets is not None:
             sampled = sample_regions(xyxy, valid, targets, settings.training_regions, len(self.classes))
             xyxy, valid = sampled.xyxy, sampled.sample.valid
@@ -84,9 +88,13 @@ class FasterRcnn(Detector):
 
     def detect(self, images: Images, regions: Regions) -> Detections:
         settings = self.settings
-        return final_boxes(images, regions, settings.score_threshold, settings.nms_threshold, settings.max_detections)
+        return final_boxes(
+            images, regions, settings.score_threshold, settings.nms_threshold, settings.max_detections
+        )
 
-    def object_features(self, images: Images, output: DetectorOutput, targets: Targets) -> tuple[Tensor, Tensor]:
+    def object_features(
+        self, images: Images, output: DetectorOutput, targets: Targets
+    ) -> tuple[Tensor, Tensor]:
         levels = [feature_map.values for feature_map in output.feature_maps]
         return self._region_features(levels, targets.xyxy), targets.is_object()
 

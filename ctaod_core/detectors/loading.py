@@ -52,12 +52,16 @@ def load_detector(name: str | Path, classes: Sequence[str] | None = None) -> Det
                 raise InputError(f"{path}: this model folder has no {file}")
         detector = load_detr(path)
     else:
-        weights, header = read_safetensors(path) if path.suffix == ".safetensors" else (read_torch_file(path), None)
+        weights, header = (
+            read_safetensors(path) if path.suffix == ".safetensors" else (read_torch_file(path), None)
+        )
         if header is None:
             return import_torchvision(weights, str(path), classes, file_digest(path))
         detector = restore_detector(weights, header, str(path))
     if classes:
         if len(classes) != len(detector.classes):
-            raise InputError(f"{name}: has {len(detector.classes)} classes, but `classes` lists {len(classes)}")
+            raise InputError(
+                f"{name}: has {len(detector.classes)} classes, but `classes` lists {len(classes)}"
+            )
         detector.classes = tuple(classes)
     return detector

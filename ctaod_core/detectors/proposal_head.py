@@ -29,7 +29,9 @@ class AnchorPredictions(NamedTuple):
 class ProposalHead(nn.Module):
     cell_anchors: Tensor
 
-    def __init__(self, channels: int, depth: int, sizes: Sequence[float], aspect_ratios: Sequence[float]) -> None:
+    def __init__(
+        self, channels: int, depth: int, sizes: Sequence[float], aspect_ratios: Sequence[float]
+    ) -> None:
         super().__init__()
         self.convs = nn.ModuleList(nn.Conv2d(channels, channels, 3, padding=1) for _ in range(depth))
         self.objectness = nn.Conv2d(channels, len(aspect_ratios), 1)
@@ -73,7 +75,9 @@ def propose(predictions: AnchorPredictions, images: Images, count: int) -> tuple
 
     candidates, scores = torch.stack(level_boxes, 1), torch.stack(level_scores, 1)  # (B, levels, count, ...)
     usable = (boxes.sides(candidates) >= _MIN_SIDE).all(-1).flatten(0, 1)
-    keep = survivors(candidates.flatten(0, 1), torch.zeros_like(usable, dtype=torch.int64), usable, _NMS_THRESHOLD)
+    keep = survivors(
+        candidates.flatten(0, 1), torch.zeros_like(usable, dtype=torch.int64), usable, _NMS_THRESHOLD
+    )
     scores, index = torch.where(keep.view_as(scores), scores, -torch.inf).flatten(1).topk(count)
     valid = scores > -torch.inf
     return torch.where(valid[..., None], boxes.pick(candidates.flatten(1, 2), index), 0), valid
@@ -90,7 +94,9 @@ def proposal_losses(predictions: AnchorPredictions, images: Images, targets: Tar
     offsets = boxes.pick(torch.cat(predictions.offsets, 1), sample.index).float()
     matched = boxes.pick(targets.xyxy, boxes.pick(assignment.target, sample.index))
     wanted = boxes.encode(matched, anchors[sample.index], _OFFSET_WEIGHTS)
-    objectness = functional.binary_cross_entropy_with_logits(logits, sample.positive.float(), reduction="none")
+    objectness = functional.binary_cross_entropy_with_logits(
+        logits, sample.positive.float(), reduction="none"
+    )
     regression = functional.smooth_l1_loss(offsets, wanted, beta=1 / 9, reduction="none").sum(-1)
     return {
         "proposal_objectness": (objectness * sample.shares()).sum(1),

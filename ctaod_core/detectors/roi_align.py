@@ -22,7 +22,9 @@ def roi_align(levels: Sequence[Tensor], boxes: Tensor, canonical_size: float) ->
     """
     batch, channels, finest_height, finest_width = levels[0].shape
     # fp32, because the backward pass sums many overlapping regions into each cell.
-    table = torch.cat([level.permute(0, 2, 3, 1).flatten(1, 2) for level in levels], 1).float()  # (B, cells, C)
+    table = torch.cat(
+        [level.permute(0, 2, 3, 1).flatten(1, 2) for level in levels], 1
+    ).float()  # (B, cells, C)
 
     relative_size = area(boxes).clamp(min=1e-12).sqrt() / canonical_size
     level = (4 + relative_size.log2() + 1e-6).floor().clamp(2, 1 + len(levels)).long() - 2  # (B, R)

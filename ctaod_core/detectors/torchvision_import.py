@@ -26,7 +26,13 @@ NAMED_WEIGHTS = {
 }
 
 # By whether the blocks are bottlenecks, and how many the third stage has.
-_RESNETS = {(False, 2): "resnet18", (False, 6): "resnet34", (True, 6): "resnet50", (True, 23): "resnet101", (True, 36): "resnet152"}
+_RESNETS = {
+    (False, 2): "resnet18",
+    (False, 6): "resnet34",
+    (True, 6): "resnet50",
+    (True, 23): "resnet101",
+    (True, 36): "resnet152",
+}
 # The published first version predates the extra `.0` that torchvision's modules have now.
 _RENAMES = (
     (r"^backbone\.(fpn\.\w+\.\d)\.(weight|bias)$", r"backbone.\1.0.\2"),
@@ -89,7 +95,9 @@ def import_torchvision(
         settings = _settings_of(weights, digest)
         first = weights["box_head.linears.0.weight"]
         # torchvision flattens a region channels first, and puts the background first.
-        weights["box_head.linears.0.weight"] = first.unflatten(1, (-1, GRID * GRID)).transpose(1, 2).flatten(1)
+        weights["box_head.linears.0.weight"] = (
+            first.unflatten(1, (-1, GRID * GRID)).transpose(1, 2).flatten(1)
+        )
         for kind in ("weight", "bias"):
             weights[f"box_head.classifier.{kind}"] = weights[f"box_head.classifier.{kind}"].roll(-1, 0)
             weights[f"box_head.regressor.{kind}"] = weights[f"box_head.regressor.{kind}"][4:]
@@ -121,7 +129,9 @@ def _renamed(name: str) -> str:
 
 def _settings_of(weights: Mapping[str, Tensor], digest: str) -> FasterRcnnSettings:
     def count(prefix: str) -> int:
-        return len({name.removeprefix(prefix).partition(".")[0] for name in weights if name.startswith(prefix)})
+        return len(
+            {name.removeprefix(prefix).partition(".")[0] for name in weights if name.startswith(prefix)}
+        )
 
     channels = len(weights["pyramid.lateral.3.0.weight"])
     layers = max(count("box_head.linears."), 1)

@@ -15,5 +15,7 @@ class PlainObjective(nn.Module):
 
     def forward(self, images: Images, targets: Targets) -> dict[str, Tensor]:
         output = self.detector(images, targets)
-        per_image = {name: losses.sum(1) for name, losses in output.region_losses.items()} | output.image_losses
+        per_image = {
+            name: losses.sum(1) for name, losses in output.region_losses.items()
+        } | output.image_losses
         return {name: losses.mean() for name, losses in per_image.items()}

@@ -47,7 +47,9 @@ def match(dataset: Dataset, predictions: Predictions) -> Any:
         area=objects.area,
         iscrowd=objects.ignore,
     )
-    rows = np.column_stack([predictions.image + 1, _xywh(predictions.xyxy), predictions.score, predictions.label + 1])
+    rows = np.column_stack(
+        [predictions.image + 1, _xywh(predictions.xyxy), predictions.score, predictions.label + 1]
+    )
     evaluation = hotcoco.COCOeval(truth, truth.load_res(rows), "bbox")
     parameters = evaluation.params
     parameters.area_rng, parameters.area_rng_lbl, parameters.max_dets = [[0, 1e10]], ["all"], [100]
@@ -63,4 +65,8 @@ def coco_scores(dataset: Dataset, predictions: Predictions) -> dict[str, float]:
     precision = np.asarray(evaluation.eval["precision"])[..., 0, 0]  # (IoU thresholds, recalls, classes)
     scored = np.flatnonzero(precision[0, 0] >= 0)
     per_class = {f"AP50/{dataset.classes[label]}": float(precision[0, :, label].mean()) for label in scored}
-    return {"mAP": float(precision[..., scored].mean()), "AP50": float(precision[0][:, scored].mean()), **per_class}
+    return {
+        "mAP": float(precision[..., scored].mean()),
+        "AP50": float(precision[0][:, scored].mean()),
+        **per_class,
+    }

@@ -47,12 +47,16 @@ class TrainingBatches:
         ]
         self._order = lru_cache(maxsize=2)(self._shuffle)
 
-    def batch(self, step: int, rank: int = 0, workers: int = 1, *, pinned: bool = False) -> tuple[Images, Targets]:
+    def batch(
+        self, step: int, rank: int = 0, workers: int = 1, *, pinned: bool = False
+    ) -> tuple[Images, Targets]:
         """This worker's share, padded to the size of the whole batch."""
         size = self._settings.batch_size
         views = [self._plan(sample) for sample in range(step * size, (step + 1) * size)]
         own = views[rank::workers]
-        images = pad_images([_render(view) for view in own], canvas_for(view.size for view in views), pinned=pinned)
+        images = pad_images(
+            [_render(view) for view in own], canvas_for(view.size for view in views), pinned=pinned
+        )
         return images, pad_targets([_objects_in(view) for view in own], [view.seed for view in own])
 
     def _shuffle(self, epoch: int) -> NDArray[np.int64]:
@@ -77,7 +81,9 @@ class TrainingBatches:
         else:
             corner = random.random(2) * (extent - span)
         window = np.concatenate([corner, np.minimum(corner + span, extent)])
-        return _View(dataset, row, window, (height, width), random.random() < 0.5, int(random.integers(2**31)))
+        return _View(
+            dataset, row, window, (height, width), random.random() < 0.5, int(random.integers(2**31))
+        )
 
 
 def _render(view: _View) -> Image.Image:

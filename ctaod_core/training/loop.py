@@ -85,7 +85,11 @@ class Trainer:
         self.detector.eval()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"done": self.done, "detector": self.detector.state_dict(), "optimizer": self._optimizer.state_dict()}
+        return {
+            "done": self.done,
+            "detector": self.detector.state_dict(),
+            "optimizer": self._optimizer.state_dict(),
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.done = state["done"]

@@ -1,0 +1,1 @@
+"""Tables and reports, drawn from stored results alone."""

@@ -41,7 +41,9 @@ class Bdd100k(Format):
         layouts = (f"images/100k/{split}", f"images/{split}", "images")
         candidates = [root / layout for root in roots for layout in layouts] + [annotations.parent]
         folder = images or folder_holding([row["id"] for row in rows], candidates)
-        return build_dataset(str(annotations), classes, ({**row, "path": str(folder / row["id"])} for row in rows))
+        return build_dataset(
+            str(annotations), classes, ({**row, "path": str(folder / row["id"])} for row in rows)
+        )
 
 
 def _attributes(record: dict[str, Any]) -> dict[str, Any]:

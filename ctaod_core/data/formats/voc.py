@@ -31,7 +31,9 @@ class Voc(Format):
         rows = []
         for file in files_in(annotations, ".xml"):
             with reading(file):
-                document = ElementTree.fromstring(read_bytes(file), ElementTree.XMLParser(target=_NoDoctype()))
+                document = ElementTree.fromstring(
+                    read_bytes(file), ElementTree.XMLParser(target=_NoDoctype())
+                )
             objects = []
             for number, element in enumerate(document.findall("object"), start=1):
                 with reading(file, f"object {number}"):
@@ -48,9 +50,16 @@ def _text(element: ElementTree.Element, path: str) -> str:
 
 
 def _object(element: ElementTree.Element, classes: dict[str, int]) -> dict[str, Any]:
-    left, top, right, bottom = (float(_text(element, f"bndbox/{tag}")) for tag in ("xmin", "ymin", "xmax", "ymax"))
+    left, top, right, bottom = (
+        float(_text(element, f"bndbox/{tag}")) for tag in ("xmin", "ymin", "xmax", "ymax")
+    )
     return object_record(
-        (max(left - 1, 0), max(top - 1, 0), right, bottom),  # 1-based and inclusive, though exports hold zeros
+        (
+            max(left - 1, 0),
+            max(top - 1, 0),
+            right,
+            bottom,
+        ),  # 1-based and inclusive, though exports hold zeros
         classes.setdefault(_text(element, "name"), len(classes)),
         ignore=element.findtext("difficult", "").strip().lower() in ("1", "true"),
     )

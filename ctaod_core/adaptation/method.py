@@ -1,0 +1,84 @@
+"""What every adaptation method is. It sees images only: never labels, never domain boundaries."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ctaod_core.adaptation.statistics import SourceStatistics
+from ctaod_core.compilation import CheckedCompile
+from ctaod_core.data.records import Detections, Images
+from ctaod_core.detectors.base import Detector
+from ctaod_core.detectors.precision import frozen_copy
+from ctaod_core.runtime import Runtime
+from ctaod_core.settings import Settings
+
+
+@dataclass(frozen=True)
+class Context:
+    runtime: Runtime
+    statistics: SourceStatistics | None = None  # needed if the method's settings are `SourceSettings`
+    batch_size: int = 4
+    seed: int = 0
+
+
+class Step(NamedTuple):
+    detections: Detections  # from before the update that this batch causes
+    updated: bool
+    signals: Mapping[str, Tensor | float]  # scalars to plot over the stream
+
+
+class Method(ABC):
+    """Works on its own frozen copy of the detector. All that changes as it runs is in `state`."""
+
+    settings_type: ClassVar[type[Settings]]
+
+    def __init__(self, detector: Detector, settings: Any, context: Context) -> None:
+        self.settings = settings
+        self.runtime, self.batch_size = context.runtime, context.batch_size
+        self.detector = frozen_copy(detector, context.runtime)
+        self.state = self.build_state(context)
+        self._initial_state = self.state_dict()
+        self._predict = CheckedCompile(
+            self._plain_predict, lambda found: found.scores[:, :10], enabled=context.runtime.compiles
+        )
+
+    def build_state(self, context: Context) -> nn.Module:
+        return nn.Module()
+
+    @abstractmethod
+    def step(self, images: Images) -> Step:
+        """Predict on one batch, then perhaps learn from it."""
+
+    @torch.no_grad()
+    def predict(self, images: Images) -> Detections:
+        """Detections with the present state, which does not change."""
+        return self._predict(images)
+
+    def warm_up(self, images: Images) -> None:
+        """Run every path once on this shape, and undo it."""
+        before = self.state_dict()
+        self.exercise(images)
+        self.load_state_dict(before)
+
+    def exercise(self, images: Images) -> None:
+        self.step(images)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """A copy, ready for safetensors."""
+        return {name: tensor.clone() for name, tensor in self.state.state_dict().items()}
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        """In place, so that compiled code stays valid."""
+        self.state.load_state_dict(state)
+
+    def reset(self) -> None:
+        self.load_state_dict(self._initial_state)
+
+    def _plain_predict(self, images: Images) -> Detections:
+        with self.runtime.autocast():
+            regions = self.detector(images).regions
+        return self.detector.detect(images, regions)

@@ -1,0 +1,106 @@
+"""Adaptors trained by feature alignment on every batch (Yoo et al., arXiv 2312.08875)."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import torch
+from pydantic import model_validator
+from torch import Tensor, nn
+
+from ctaod_core.adaptation.adaptors import AdaptorSettings, attach_adaptors
+from ctaod_core.adaptation.alignment import AlignmentSettings, FeatureAlignment, Observation
+from ctaod_core.adaptation.method import Context, Method, Step
+from ctaod_core.adaptation.methods import METHODS
+from ctaod_core.adaptation.optimizer import ClippedSgd, OptimizerSettings
+from ctaod_core.adaptation.presets import PRESETS, PresetName
+from ctaod_core.adaptation.schedules import Decision, Schedule
+from ctaod_core.adaptation.statistics import SourceSettings, SourceStatistics
+from ctaod_core.compilation import CheckedCompile
+from ctaod_core.data.records import Detections, Images
+from ctaod_core.errors import InputError
+from ctaod_core.settings import Settings
+
+
+class AlignSettings(OptimizerSettings, AlignmentSettings, SourceSettings, AdaptorSettings):
+    preset: PresetName = "default"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _apply_preset(cls, values: Any) -> Any:
+        if not isinstance(values, Mapping):
+            return values
+        return {**cls.known(PRESETS.get(str(values.get("preset")), {})), **values}
+
+
+@METHODS.register("align")
+class Align(Method):
+    """Subclasses change only the schedule."""
+
+    settings_type: ClassVar[type[Settings]] = AlignSettings
+
+    def build_schedule(self, statistics: SourceStatistics) -> Schedule:
+        return Schedule(period=1)
+
+    def build_state(self, context: Context) -> nn.Module:
+        statistics = context.statistics
+        if statistics is None:
+            raise InputError("feature alignment needs source statistics; see collect_statistics")
+        if len(statistics.class_counts) != len(self.detector.classes):
+            raise InputError("these source statistics were collected with another detector")
+        self.adaptors = attach_adaptors(self.detector.backbone, self.settings, context.seed)
+        self.alignment = FeatureAlignment(statistics, self.settings).to(context.runtime.device)
+        self.optimizer = ClippedSgd(self.adaptors.parameters(), self.settings, context.batch_size)
+        self.schedule = self.build_schedule(statistics)
+        self._tracks = getattr(self.settings, "while_skipping", "track") == "track"
+        self._measure = CheckedCompile(
+            self._plain_measure,
+            lambda result: result[1].image_terms,
+            list(self.adaptors.parameters()),
+            enabled=context.runtime.compiles,
+        )
+        parts = ("adaptors", "alignment", "optimizer", "schedule")
+        return nn.ModuleDict({part: getattr(self, part) for part in parts})
+
+    def step(self, images: Images) -> Step:
+        may_update = self.schedule.may_update()
+        if may_update or self._tracks:
+            with torch.set_grad_enabled(may_update):
+                detections, observation = self._measure(images)
+                image_loss = self.alignment.image_loss(observation)
+                # Skipping is a host decision between the two pieces: a zeroed loss would save nothing.
+                decision = self.schedule.decide(image_loss) if may_update else Decision(False, {})
+                signals = {"image_loss": image_loss.detach(), **decision.signals}
+                if decision.update:
+                    signals |= self._learn(observation, image_loss)
+                else:
+                    self.alignment.commit(observation)
+            step = Step(detections, decision.update, signals)
+        else:
+            step = Step(self.predict(images), False, {})
+        self.schedule.advance()
+        return step
+
+    @torch.enable_grad()
+    def exercise(self, images: Images) -> None:
+        observation = self._measure(images)[1]
+        self._learn(observation, self.alignment.image_loss(observation))
+        del observation
+        self.schedule.advance()
+        if not self.schedule.may_update():
+            self.step(images)
+
+    def _plain_measure(self, images: Images) -> tuple[Detections, Observation]:
+        with self.runtime.autocast():
+            output = self.detector(images)
+        return self.detector.detect(images, output.regions), self.alignment.observe(output)
+
+    def _learn(self, observation: Observation, image_loss: Tensor) -> dict[str, Tensor]:
+        if not self.settings.object_loss:
+            self.optimizer.step(image_loss)
+            self.alignment.commit(observation)
+            return {}
+        object_terms = self.alignment.object_terms(observation)
+        object_loss = self.alignment.object_loss(object_terms)
+        self.optimizer.step(image_loss + object_loss)
+        self.alignment.commit(observation, object_terms)
+        return {"object_loss": object_loss.detach()}

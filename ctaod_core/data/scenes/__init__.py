@@ -1,0 +1,61 @@
+"""Synthetic street scenes with cars and pedestrians, so that everything can run with no download."""
+
+import hashlib
+from typing import Any, Literal
+
+import numpy as np
+from pydantic import Field
+
+from ctaod_core.data.dataset import Dataset, build_dataset, object_record
+from ctaod_core.data.images import encode_losslessly
+from ctaod_core.data.scenes.conditions import TimeOfDay, Weather, photograph
+from ctaod_core.data.scenes.street import CLASSES, HEIGHT, WIDTH, draw_street
+from ctaod_core.progress import Advance, no_progress
+from ctaod_core.settings import Seed, Settings
+
+_MIN_VISIBLE_SHARE = 0.25  # an object with less of it in view is an ignore region
+
+
+class SceneSettings(Settings):
+    images: int = Field(200, ge=1, le=100_000)
+    weather: Weather = "clear"
+    time_of_day: TimeOfDay = "day"
+    cars: float = Field(2.5, ge=0, le=30)  # mean per image
+    pedestrians: float = Field(2.0, ge=0, le=60)
+    # Splits never share a street. Within one, scene i is the same street under every condition.
+    split: Literal["train", "tuning", "test"] = "test"
+    seed: Seed = 0
+
+
+def generate_scenes(settings: SceneSettings, advance: Advance = no_progress) -> Dataset:
+    """An indexed dataset that holds its images."""
+    name = f"synthetic scenes ({settings.split}, {settings.weather}, {settings.time_of_day})"
+    scenes = []
+    for index in range(settings.images):
+        scenes.append(_scene(settings, index))
+        advance(1)
+    return build_dataset(name, CLASSES, scenes, synthetic=True)
+
+
+def _scene(settings: SceneSettings, index: int) -> dict[str, Any]:
+    random = np.random.default_rng([settings.seed, ("train", "tuning", "test").index(settings.split), index])
+    street = draw_street(random, random.poisson(settings.cars), random.poisson(settings.pedestrians))
+    encoded = encode_losslessly(photograph(street, settings.weather, settings.time_of_day, random))
+    return {
+        "id": str(index),
+        "path": f"scene {index}",
+        "encoded": encoded,
+        "width": WIDTH,
+        "height": HEIGHT,
+        "digest": hashlib.sha256(encoded).hexdigest()[:32],
+        "attributes": {"weather": settings.weather, "timeofday": settings.time_of_day},
+        "objects": [
+            object_record(
+                actor.xyxy,
+                actor.label,
+                visible=actor.visible,
+                ignore=actor.visible_share < _MIN_VISIBLE_SHARE,
+            )
+            for actor in street.actors
+        ],
+    }

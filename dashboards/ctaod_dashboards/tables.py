@@ -1,0 +1,36 @@
+"""Markdown tables, aligned so that they read well in a terminal too."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+
+def percent(fraction: float) -> str:
+    return f"{100 * fraction:.1f}"
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """The first column is text, the others are numbers."""
+    widths = [max(3, *map(len, column)) for column in zip(header, *rows, strict=True)]
+    rule = ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])]
+
+    def line(cells: Sequence[str]) -> str:
+        numbers = (cell.rjust(width) for cell, width in zip(cells[1:], widths[1:], strict=True))
+        return "| " + " | ".join([cells[0].ljust(widths[0]), *numbers]) + " |"
+
+    return "\n".join(line(cells) for cells in (header, rule, *rows))
+
+
+def domain_table(domains: Sequence[Mapping[str, Any]]) -> str:
+    """One run, a row per domain."""
+    per_class = sorted({key for domain in domains for key in domain if key.startswith("AP50/")})
+    scores = ["mAP", "AP50", *(per_class if len(per_class) <= 4 else [])]
+    rows = [
+        [
+            domain["name"],
+            str(domain["images"]),
+            *(percent(domain[score]) if score in domain else "-" for score in scores),
+            f"{domain['backward_steps']}/{domain['forward_steps']}",
+        ]
+        for domain in domains
+    ]
+    return table(["Domain", "Images", *(score.replace("|", "/") for score in scores), "Updates"], rows)

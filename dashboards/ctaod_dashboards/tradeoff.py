@@ -1,0 +1,65 @@
+"""Accuracy against cost: settings averaged over streams and seeds, their Pareto front, and a recommendation."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+Trial = Mapping[str, Any]  # an entry of a study's `trials`
+
+
+@dataclass(frozen=True)
+class Setting:
+    method: str
+    varied: dict[str, Any]  # the settings that tell it from the others of its method
+    trials: list[Trial]  # one per stream and seed
+
+    def mean(self, metric: str) -> float:
+        return fmean(trial["metrics"][metric] for trial in self.trials)
+
+    @property
+    def label(self) -> str:
+        return setting_label(self.method, self.varied)
+
+
+def setting_label(method: str, varied: Mapping[str, Any]) -> str:
+    values = (
+        f"{name}={value:.4g}" if isinstance(value, float) else f"{name}={value}"
+        for name, value in varied.items()
+    )
+    return " ".join([method, *values])
+
+
+def group_settings(trials: Sequence[Trial]) -> list[Setting]:
+    """A setting with a failed trial is left out: its mean would cover other streams than the rest."""
+    groups = defaultdict(list)
+    for trial in trials:
+        groups[trial["params"]["method"], tuple(trial["varied"].items())].append(trial)
+    return [
+        Setting(method, dict(varied), members)
+        for (method, varied), members in groups.items()
+        if all(trial["status"] == "finished" for trial in members)
+    ]
+
+
+def pareto_front(settings: Sequence[Setting]) -> list[Setting]:
+    """Those that no other beats in both mAP and FPS, fastest first."""
+    front: list[Setting] = []
+    for setting in sorted(settings, key=lambda setting: (-setting.mean("fps"), -setting.mean("mAP"))):
+        if not front or setting.mean("mAP") > front[-1].mean("mAP"):
+            front.append(setting)
+    return front
+
+
+def recommend(settings: Sequence[Setting], tolerance: float) -> Setting | None:
+    """The `align-skip` setting with the fewest updates among those within `tolerance` of its best mAP.
+
+    Updates stand for cost here because, unlike FPS, they do not depend on what else the machine was doing.
+    """
+    candidates = [setting for setting in settings if setting.method == "align-skip"]
+    if not candidates:
+        return None
+    floor = max(setting.mean("mAP") for setting in candidates) - tolerance
+    good = (setting for setting in candidates if setting.mean("mAP") >= floor)
+    return min(good, key=lambda setting: (setting.mean("update_share"), -setting.mean("mAP")))

@@ -1,0 +1,3 @@
+from ctaod_platform.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,81 @@
+"""Starting Ray on this machine, on loopback and without a word to the outside."""
+
+import logging
+import os
+import secrets
+import signal
+import site
+import socket
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import ray
+from ray._private import services
+
+from ctaod_core.errors import InputError
+from ctaod_platform.console import note
+
+LOOPBACK = "127.0.0.1"
+
+
+@contextmanager
+def _no_cloud_probe(*, dashboard: bool) -> Iterator[None]:
+    """Ray's dashboard process asks three clouds' metadata services where it is, even with usage
+    statistics off, unless its home folder holds a cluster config.
+
+    Without a dashboard that process has no other job, so it is not started. With one, it alone gets a
+    throwaway home: the driver and the workers keep the user's, with its cached weights and credentials.
+    """
+    start = services.start_api_server
+    with tempfile.TemporaryDirectory(prefix="ctaod-home-") as home:
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+
+        def start_quietly(*args: Any, **kwargs: Any) -> Any:
+            if not dashboard:
+                return "", None
+            token = os.environ.get("RAY_AUTH_TOKEN_PATH", str(Path.home() / ".ray" / "auth_token"))
+            changes = {"HOME": home, "PYTHONUSERBASE": site.getuserbase(), "RAY_AUTH_TOKEN_PATH": token}
+            with mock.patch.dict(os.environ, changes):
+                return start(*args, **kwargs)
+
+        with mock.patch.object(services, "start_api_server", start_quietly):
+            yield
+
+
+@contextmanager
+def local_ray(*, dashboard_port: int | None = None, **options: Any) -> Iterator[None]:
+    loopback_interface = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        os.environ.setdefault(variable, loopback_interface)
+    if dashboard_port is None and "RAY_AUTH_TOKEN_PATH" not in os.environ:
+        # Nobody else connects, so the token needs no file in the user's home.
+        os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+    with _no_cloud_probe(dashboard=dashboard_port is not None):
+        ray.init(
+            address="local",
+            include_dashboard=dashboard_port is not None,
+            dashboard_host=LOOPBACK,
+            dashboard_port=dashboard_port,
+            **options,
+        )
+        try:
+            yield
+        finally:
+            ray.shutdown()
+
+
+def serve_head(port: int) -> None:
+    """A head for `ray job submit`, until it is interrupted. Jobs start in the present folder."""
+    with socket.socket() as probe:
+        if probe.connect_ex((LOOPBACK, port)) == 0:
+            raise InputError(f"port {port} is in use, perhaps by another head; choose one with --port")
+    with local_ray(dashboard_port=port, logging_level=logging.WARNING, log_to_driver=False):
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        note(f"The head is ready at http://{LOOPBACK}:{port}; Ctrl-C stops it. In another terminal:")
+        note(f"  ray job submit --address http://{LOOPBACK}:{port} -- python jobs/sweep_skip.py")
+        while True:
+            signal.pause()

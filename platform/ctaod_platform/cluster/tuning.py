@@ -1,0 +1,126 @@
+"""Running a search's trials on Ray Tune, in reused actors."""
+
+import os
+import time
+import traceback
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import ray
+import torch
+from ray import tune
+
+from ctaod_core.errors import InputError
+from ctaod_platform.cluster.connection import Cluster
+from ctaod_platform.console import note, progress
+from ctaod_platform.search import Search
+from ctaod_platform.stages.streams import Stream
+from ctaod_platform.stages.trials import Trial, result_file, run_trial
+from ctaod_platform.store import Store
+
+_REPORT_SECONDS = 3
+
+
+class _Searcher(tune.search.Searcher):
+    """Tune schedules and retries. The store, not Tune's snapshot, says what is finished."""
+
+    def __init__(self, search: Search, streams: Mapping[str, Stream], store: Store, bar: Any) -> None:
+        super().__init__(metric="images", mode="max")
+        self._search, self._streams, self._store, self._bar = search, streams, store, bar
+        self._stream_references = {name: ray.put(stream) for name, stream in streams.items()}
+        self._running: dict[str, Trial] = {}
+        self._images: dict[str, int] = {}
+        self._errors: dict[str, str] = {}
+
+    def suggest(self, trial_id: str) -> Any:
+        if (trial := self._search.take()) is None:
+            return self.FINISHED
+        self._running[trial_id] = trial
+        return {"work": _Work(trial, self._stream_references[trial.stream])}
+
+    def on_trial_result(self, trial_id: str, result: dict[str, Any]) -> None:
+        self._images[trial_id] = result["images"]
+        if result["error"]:
+            self._errors[trial_id] = result["error"]
+        cached = sum(self._streams[self._search.trials[each].stream].images for each in self._search.cached)
+        self._bar.set_postfix_str(f"{len(self._search.results)} trials done", refresh=False)
+        self._bar.update(cached + sum(self._images.values()) - self._bar.n)
+
+    def on_trial_complete(
+        self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False
+    ) -> None:
+        trial = self._running.pop(trial_id)
+        if self._store.exists(result_file(trial.id)):
+            self._search.finish(trial.id, self._store.read_json(result_file(trial.id)))
+            return
+        cause = self._errors.get(trial_id, "its worker process died twice, perhaps out of memory")
+        note(f"Trial {trial.id} failed: {cause}")
+        self._search.finish(trial.id, {"error": cause})
+
+    def save(self, checkpoint_path: str) -> None:
+        """Tune asks for a snapshot, which nothing restores."""
+        Path(checkpoint_path).touch()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {}
+
+
+class _Work:
+    """Opaque to Tune, which would otherwise copy and flatten a config's contents."""
+
+    def __init__(self, trial: Trial, stream: Any) -> None:
+        self.trial, self.stream = trial, stream
+
+
+def _run_on_worker(config: dict[str, Any], store: Store, threads: int) -> None:
+    work: _Work = config["work"]
+    torch.set_num_threads(threads)
+    images, last_report, cause = 0, time.monotonic(), ""
+
+    def advance(count: int) -> None:
+        nonlocal images, last_report
+        images += count
+        if time.monotonic() - last_report > _REPORT_SECONDS:
+            tune.report({"images": images, "error": ""})
+            last_report = time.monotonic()
+
+    try:
+        if not store.exists(result_file(work.trial.id)):  # another job may share the store
+            run_trial(work.trial, ray.get(work.stream), store, advance)
+    except Exception as error:  # One trial's failure ends neither the sweep nor this actor.
+        traceback.print_exc()
+        cause = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
+    tune.report({"images": images, "error": cause})
+
+
+def run_search(
+    search: Search, streams: Mapping[str, Stream], total_images: int, store: Store, cluster: Cluster
+) -> None:
+    cpus, gpus = cluster.trial_resources()
+    os.environ["TUNE_DISABLE_AUTO_CALLBACK_LOGGERS"] = "1"
+    os.environ["TUNE_DISABLE_SIGINT_HANDLER"] = "1"  # it would turn Ctrl-C into a normal return
+    scratch = f"scratch/tune-{uuid.uuid4().hex}"
+    trainable = tune.with_parameters(_run_on_worker, store=store, threads=cpus)
+    try:
+        with progress("Trials", total_images, "images") as bar:
+            tune.Tuner(
+                tune.with_resources(trainable, {"cpu": cpus, "gpu": gpus}),
+                tune_config=tune.TuneConfig(
+                    search_alg=_Searcher(search, streams, store, bar),
+                    num_samples=-1,
+                    max_concurrent_trials=cluster.concurrent_trials(),
+                    reuse_actors=True,
+                    trial_dirname_creator=lambda trial: trial.trial_id,
+                ),
+                run_config=tune.RunConfig(
+                    name=Path(scratch).name,
+                    storage_path=store.path("scratch"),
+                    storage_filesystem=store.filesystem,
+                    failure_config=tune.FailureConfig(max_failures=1),
+                    verbose=0,
+                ),
+            ).fit()
+    finally:
+        store.delete_folder(scratch)

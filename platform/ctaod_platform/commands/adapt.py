@@ -1,0 +1,101 @@
+"""`ctaod adapt`: one method over one stream, without Ray. It caches shards and statistics in the store."""
+
+import argparse
+import multiprocessing
+from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+import torch
+
+from ctaod_core.adaptation.methods import METHODS
+from ctaod_core.adaptation.statistics import SourceSettings
+from ctaod_core.errors import InputError, unknown_name
+from ctaod_core.runtime import DeviceName, Runtime
+from ctaod_core.settings import Seed, Settings, parse_settings
+from ctaod_dashboards.tables import domain_table, percent
+from ctaod_platform.commands import Outcome
+from ctaod_platform.config import apply_overrides
+from ctaod_platform.console import progress
+from ctaod_platform.plan import Plan, split_settings
+from ctaod_platform.specs import DatasetSpec, RunSettings, Severity, StudySpec
+from ctaod_platform.stages.shards import Shard
+from ctaod_platform.stages.trials import measure_trial
+from ctaod_platform.store import Store
+
+
+class AdaptOptions(Settings):
+    """What `--set` takes besides the method's and the run's settings."""
+
+    device: DeviceName = "auto"
+    compile: bool | None = None
+    seed: Seed = 0
+    severity: Severity = 5
+    classes: tuple[str, ...] | None = None
+    source: dict[str, Any] | None = None  # further settings of each dataset, such as `class_map`
+    target: dict[str, Any] | None = None
+
+
+def execute(arguments: argparse.Namespace) -> Outcome:
+    values = apply_overrides({"short_side": arguments.short_side}, arguments.set)
+    kind = METHODS[arguments.method].settings_type
+    known = kind.model_fields | RunSettings.model_fields | AdaptOptions.model_fields
+    for name in values.keys() - known.keys():
+        raise InputError(f"--set: with --method {arguments.method}, {unknown_name('setting', name, known)}")
+    options = parse_settings(AdaptOptions, AdaptOptions.known(values), "--set")
+    split_settings(arguments.method, RunSettings(), values, "")
+    device: DeviceName = "cuda" if Runtime.select(options.device).device.type == "cuda" else "cpu"
+
+    sources = []
+    if issubclass(kind, SourceSettings):
+        if not arguments.source:
+            raise InputError(
+                f"--method {arguments.method} needs --source: labelled images like the detector's training data"
+            )
+        sources = [
+            parse_settings(DatasetSpec, {"path": arguments.source, **(options.source or {})}, "source")
+        ]
+    target = parse_settings(
+        DatasetSpec, {"path": arguments.target, "limit": arguments.limit, **(options.target or {})}, "target"
+    )
+    study = {
+        "name": "adapt",
+        "data_root": ".",
+        "detector": {"weights": arguments.detector, "classes": options.classes},
+        "streams": [
+            {"name": "target", "dataset": target, "domains": arguments.domains, "severity": options.severity}
+        ],
+        "resources": {"compile": options.compile},
+    }
+    store = Store(arguments.store)
+    plan = Plan(parse_settings(StudySpec, study, ""), sources, store, device)
+    (trial,) = plan.trials(arguments.method, values, seeds=[options.seed])
+
+    _build_shards(plan.missing_shards(), store)
+    for statistics in plan.missing_statistics():
+        with progress("Source statistics", len(statistics.sample), "images") as bar:
+            statistics.build(store, bar.update)
+    stream = plan.streams[trial.stream]
+    with progress(arguments.method, stream.images, "images") as bar:
+        result = measure_trial(trial, stream, store, bar.update)
+
+    metrics, run = result["metrics"], result["run"]
+    text = (
+        f"{domain_table(result['domains'])}\n\n{arguments.method}: mAP {percent(metrics['mAP'])}, "
+        f"{metrics['backward_steps']} updates in {metrics['forward_steps']} batches, {metrics['fps']:.1f} FPS, "
+        f"peak memory {metrics['peak_memory_mb']:.0f} MB ({run['hardware']}, {run['precision']})\n"
+    )
+    about = {"params": trial.params(), "run": run, "unmatched_classes": plan.datasets.unmatched}
+    return Outcome({**metrics, "domains": result["domains"], **about}, text)
+
+
+def _build_shards(shards: Sequence[Shard], store: Store) -> None:
+    if not shards:
+        return
+    workers = min(len(shards), torch.get_num_threads())
+    with (
+        ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool,
+        progress("Corrupting images", sum(len(shard.images) for shard in shards), "images") as bar,
+    ):
+        for shard, _ in zip(shards, pool.map(Shard.build, shards, [store] * len(shards)), strict=True):
+            bar.update(len(shard.images))

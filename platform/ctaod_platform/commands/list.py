@@ -1,0 +1,27 @@
+"""`ctaod list KIND`."""
+
+import argparse
+
+from ctaod_core.adaptation.methods import METHODS
+from ctaod_core.data.corruptions import CORRUPTIONS, NAMED_STREAMS
+from ctaod_core.data.formats import FORMATS
+from ctaod_core.detectors.backbones import BACKBONES
+from ctaod_core.detectors.loading import NAMED_DETECTORS
+from ctaod_core.errors import unknown_name
+from ctaod_platform.commands import Outcome
+from ctaod_platform.jobs import JOBS
+
+
+def execute(arguments: argparse.Namespace) -> Outcome:
+    kinds = {
+        "detectors": NAMED_DETECTORS,
+        "backbones": BACKBONES,
+        "methods": METHODS.names(),
+        "formats": FORMATS.names(),
+        "streams": NAMED_STREAMS,
+        "corruptions": CORRUPTIONS,
+        "jobs": JOBS.names(),
+    }
+    if arguments.kind not in kinds:
+        raise unknown_name("kind", arguments.kind, kinds)
+    return Outcome(list(kinds[arguments.kind]), "".join(f"{name}\n" for name in kinds[arguments.kind]))

@@ -1,0 +1,54 @@
+"""`ctaod run JOB`."""
+
+import argparse
+import os
+from pathlib import Path
+from typing import Any
+
+from ctaod_core.errors import InputError
+from ctaod_core.settings import parse_settings
+from ctaod_platform.cluster.connection import Cluster
+from ctaod_platform.commands import Outcome
+from ctaod_platform.config import apply_overrides, read_config
+from ctaod_platform.jobs import JOBS
+from ctaod_platform.store import Store
+from ctaod_platform.study import describe_study, run_study
+
+
+def execute(arguments: argparse.Namespace) -> Outcome:
+    job = JOBS[arguments.job.removesuffix(".py")]()
+    values = _config(arguments.config) if arguments.config else job.default_config()
+    origin = " with ".join(filter(None, [str(arguments.config or ""), "--set" if arguments.set else ""]))
+    spec = parse_settings(job.spec_type, apply_overrides(values, arguments.set), origin)
+
+    _require_lasting(arguments.store or os.environ.get("CTAOD_STORE"))
+    store = Store(arguments.store, read_only=arguments.dry_run)
+    with Cluster(spec.resources, store) as cluster:
+        if recipe := getattr(spec.detector, "training", None):
+            cluster.training_resources(recipe.batch_size)
+        study = job.plan(spec, store, cluster.device)
+        summary, text = (describe_study if arguments.dry_run else run_study)(study, cluster)
+    return Outcome(summary, text, int(any(trial["status"] == "failed" for trial in summary["trials"])))
+
+
+def _config(path: Path) -> dict[str, Any]:
+    """A config whose `detector` names another config takes that one's detector."""
+    values = {
+        "name": "".join(letter if letter.isalnum() else "-" for letter in path.stem).strip("-"),
+        **read_config(path),
+    }
+    detector = values.get("detector")
+    if isinstance(detector, str) and detector.lower().endswith((".yaml", ".yml")):
+        values["detector"] = read_config(path.parent / detector).get("detector")
+    return values
+
+
+def _require_lasting(location: str | None) -> None:
+    if (
+        location
+        and "://" not in location
+        and "working_dir_files" in Path(location).expanduser().absolute().parts
+    ):
+        raise InputError(
+            f"{location}: this store would lie in the job's uploaded folder, which Ray deletes; give an absolute path"
+        )

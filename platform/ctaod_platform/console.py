@@ -1,0 +1,54 @@
+"""Standard output carries the result and nothing else. Progress and notes go to standard error."""
+
+import io
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tqdm import tqdm
+
+_LOG_INTERVAL_SECONDS = 15
+
+
+def note(message: str) -> None:
+    tqdm.write(message, file=sys.stderr)
+
+
+class _Lines(io.StringIO):
+    """Turns a bar's redrawing into whole lines, for job logs."""
+
+    def write(self, text: str) -> int:
+        if text.strip():
+            print(text.strip(), file=sys.stderr, flush=True)
+        return len(text)
+
+
+def progress(description: str, total: int, unit: str) -> "tqdm[None]":
+    layout = f"{{desc}}: {{percentage:3.0f}}% {{bar}}{{n_fmt}}/{{total_fmt}} {unit} [{{elapsed}}<{{remaining}}{{postfix}}]"
+    in_terminal = sys.stderr.isatty()
+    return tqdm(
+        desc=description,
+        total=total,
+        file=sys.stderr if in_terminal else _Lines(),
+        bar_format=layout if in_terminal else layout.replace("{bar}", ""),
+        mininterval=0.2 if in_terminal else _LOG_INTERVAL_SECONDS,
+        maxinterval=10 * _LOG_INTERVAL_SECONDS,
+        miniters=0,
+        smoothing=0.1,
+        delay=1,
+    )
+
+
+@contextmanager
+def stdout_to_stderr() -> Iterator[None]:
+    """At the level of file descriptors, since Ray and other libraries print from child processes too."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)

@@ -1,0 +1,37 @@
+"""Train one source model, then score it with Direct-Test on each stream."""
+
+from typing import Any
+
+from ctaod_core.runtime import DeviceName
+from ctaod_platform.jobs import JOBS, Job
+from ctaod_platform.plan import Plan
+from ctaod_platform.search import Search
+from ctaod_platform.specs import Recipe, StudySpec
+from ctaod_platform.store import Store
+from ctaod_platform.study import Study, study_key
+from ctaod_platform.synthetic import synthetic_study
+
+
+class TrainSourceSpec(StudySpec):
+    detector: Recipe
+
+
+@JOBS.register("train_source")
+class TrainSource(Job):
+    spec_type = TrainSourceSpec
+
+    def default_config(self) -> dict[str, Any]:
+        return synthetic_study("train-source-synthetic")
+
+    def plan(self, spec: TrainSourceSpec, store: Store, device: DeviceName) -> Study:
+        plan = Plan(spec, (), store, device)
+        trials = plan.trials("direct", {})
+        return Study(
+            job="train_source",
+            id=study_key("train_source", plan),
+            plan=plan,
+            search=Search(store, trials),
+            known_trials=trials,
+            trial_count=len(trials),
+            conclude=lambda rows: {"model": store.uri(plan.model.file)},
+        )

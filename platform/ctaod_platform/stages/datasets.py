@@ -1,0 +1,91 @@
+"""From dataset specs to checked, indexed datasets with a detector's classes."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from ctaod_core.data.class_maps import relabel
+from ctaod_core.data.dataset import Dataset
+from ctaod_core.data.indexing import files_key, index_dataset, scan_images
+from ctaod_core.data.reading import read_dataset
+from ctaod_core.data.scenes import SceneSettings, generate_scenes
+from ctaod_core.errors import InputError
+from ctaod_platform.console import note, progress
+from ctaod_platform.specs import DatasetSpec
+from ctaod_platform.stages import stage_key
+from ctaod_platform.store import Store
+
+_NAMES_SHOWN = 8
+
+
+class Datasets:
+    """Reads each dataset once, however many streams and domains name it."""
+
+    def __init__(self, store: Store, root: str) -> None:
+        self._store = store
+        self._root = Path(root).expanduser()
+        self._read: dict[object, Dataset] = {}
+        self._labelled: dict[object, Dataset] = {}
+        self.unmatched: dict[str, list[str]] = {}  # by dataset: classes that the detector lacks
+
+    def require(self, specs: Iterable[DatasetSpec]) -> None:
+        """Name all missing datasets at once."""
+        paths = dict.fromkeys(self._resolve(spec.path) for spec in specs if spec.path is not None)
+        if missing := [str(path) for path in paths if not path.exists()]:
+            raise InputError(
+                f"missing datasets: {', '.join(missing)}; in a config, relative paths start at its "
+                "`data_root` setting, else at CTAOD_DATA, else at the working folder"
+            )
+
+    def selected(self, spec: DatasetSpec, default_split: str) -> Dataset:
+        """The images that `spec` asks for, with their own classes."""
+        origin = spec.scenes or (spec.path, spec.format, spec.split or default_split, spec.images)
+        if origin not in self._read:
+            self._read[origin] = (
+                self._scenes(spec.scenes) if spec.scenes else self._from_disk(spec, default_split)
+            )
+        dataset = self._read[origin]
+        rows = range(len(dataset))[spec.skip :][: spec.limit]
+        if not rows:
+            raise InputError(f"{dataset.name}: skip={spec.skip} leaves none of its {len(dataset)} images")
+        return dataset if len(rows) == len(dataset) else dataset.take(rows)
+
+    def labelled(self, spec: DatasetSpec, default_split: str, classes: Sequence[str]) -> Dataset:
+        request = spec.model_dump_json(), default_split, tuple(classes)
+        if request not in self._labelled:
+            dataset, unmatched = relabel(self.selected(spec, default_split), classes, spec.class_map)
+            if unmatched and self.unmatched.get(dataset.name) != unmatched:
+                self.unmatched[dataset.name] = unmatched
+                more = f" and {len(unmatched) - _NAMES_SHOWN} more" if len(unmatched) > _NAMES_SHOWN else ""
+                names = ", ".join(unmatched[:_NAMES_SHOWN]) + more
+                note(f"{dataset.name}: the detector has no class for {names}; those boxes are left out")
+            self._labelled[request] = dataset
+        return self._labelled[request]
+
+    def indexed(self, dataset: Dataset) -> Dataset:
+        """Every image is opened once; after that, until a file changes, only its status is read."""
+        if dataset.table["digest"].null_count == 0:
+            return dataset
+        name = f"indexes/{stage_key('index', files_key(dataset))}.parquet"
+        if self._store.exists(name):
+            return index_dataset(dataset, self._store.read_table(name))
+        with progress("Checking images", len(dataset), "images") as bar:
+            scan = scan_images(dataset, bar.update)
+        self._store.write_table(name, scan)
+        return index_dataset(dataset, scan)
+
+    def _resolve(self, path: str) -> Path:
+        return (self._root / Path(path).expanduser()).absolute()
+
+    def _from_disk(self, spec: DatasetSpec, default_split: str) -> Dataset:
+        images = self._resolve(spec.images) if spec.images else None
+        path = self._resolve(str(spec.path))
+        return read_dataset(path, split=spec.split or default_split, format=spec.format, images=images)
+
+    def _scenes(self, settings: SceneSettings) -> Dataset:
+        name = f"scenes/{stage_key('scenes', settings.plain())}.parquet"
+        if self._store.exists(name):
+            return Dataset.from_table(self._store.read_table(name))
+        with progress("Drawing synthetic scenes", settings.images, "images") as bar:
+            dataset = generate_scenes(settings, bar.update)
+        self._store.write_table(name, dataset.to_table(), compress=False)
+        return dataset

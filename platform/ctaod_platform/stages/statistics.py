@@ -1,0 +1,33 @@
+"""Source statistics, shared by all trials that would collect the same ones."""
+
+from dataclasses import dataclass
+
+from ctaod_core.adaptation.statistics import SourceSettings, collect_statistics
+from ctaod_core.data.dataset import Dataset
+from ctaod_core.progress import Advance, no_progress
+from ctaod_core.runtime import DeviceName, Runtime
+from ctaod_platform.specs import RunSettings
+from ctaod_platform.stages.models import SourceModel
+from ctaod_platform.store import Store
+
+
+@dataclass(frozen=True)
+class Statistics:
+    name: str  # in the store
+    model: SourceModel
+    sample: Dataset
+    settings: SourceSettings
+    run: RunSettings
+    device: DeviceName
+
+    def build(self, store: Store, advance: Advance = no_progress) -> None:
+        statistics = collect_statistics(
+            self.model.load(store),
+            self.sample,
+            self.settings,
+            Runtime.select(self.device, self.run.precision),
+            short_side=self.run.short_side,
+            batch_size=self.run.batch_size,
+            advance=advance,
+        )
+        store.write(self.name, statistics.to_bytes())

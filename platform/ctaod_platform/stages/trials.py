@@ -1,0 +1,138 @@
+"""A trial: one method with one setting, over one stream."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from ctaod_core.adaptation.loop import DomainResult, run_stream
+from ctaod_core.adaptation.method import Context
+from ctaod_core.adaptation.methods import METHODS
+from ctaod_core.adaptation.statistics import SourceStatistics
+from ctaod_core.data.corruptions import CLEAN
+from ctaod_core.metrics.coco import Predictions
+from ctaod_core.metrics.memory import PeakMemory
+from ctaod_core.progress import Advance, no_progress
+from ctaod_core.runtime import DeviceName, Runtime
+from ctaod_core.settings import Settings
+from ctaod_platform.code_version import code_version
+from ctaod_platform.specs import RunSettings
+from ctaod_platform.stages.models import SourceModel
+from ctaod_platform.stages.streams import Stream
+from ctaod_platform.store import Store
+
+Result = dict[str, Any]  # `metrics`, `domains` and `run`; or `error`
+_CORNERS = ("x1", "y1", "x2", "y2")
+
+
+@dataclass(frozen=True)
+class Trial:
+    id: str
+    method: str
+    settings: Settings
+    run: RunSettings
+    seed: int
+    stream: str
+    model: SourceModel
+    statistics: str | None  # in the store
+    device: DeviceName
+    compiles: bool | None
+    varied: dict[str, Any] = field(default_factory=dict)
+
+    def params(self) -> dict[str, Any]:
+        about = {
+            "method": self.method,
+            "stream": self.stream,
+            "detector": self.model.name,
+            "device": self.device,
+        }
+        return {**about, "seed": self.seed, **self.run.plain(), **self.settings.plain()}
+
+
+def result_file(trial_id: str) -> str:
+    """Written last: a trial is finished once this exists."""
+    return f"trials/{trial_id}/result.json"
+
+
+def steps_file(trial_id: str) -> str:
+    return f"trials/{trial_id}/steps.parquet"
+
+
+def _predictions_file(trial_id: str, position: int) -> str:
+    return f"trials/{trial_id}/predictions-{position}.parquet"
+
+
+def read_predictions(store: Store, trial_id: str, position: int) -> Predictions:
+    table = store.read_table(_predictions_file(trial_id, position))
+    image, label, score = (table[name].to_numpy() for name in ("image", "label", "score"))
+    return Predictions(
+        image, np.column_stack([table[corner].to_numpy() for corner in _CORNERS]), label, score
+    )
+
+
+def measure_trial(
+    trial: Trial,
+    stream: Stream,
+    store: Store,
+    advance: Advance = no_progress,
+    on_domain: Callable[[int, DomainResult], None] = lambda position, domain: None,
+) -> Result:
+    runtime = Runtime.select(trial.device, trial.run.precision, trial.compiles)
+    statistics = SourceStatistics.from_bytes(store.read(trial.statistics)) if trial.statistics else None
+    context = Context(runtime, statistics, trial.run.batch_size, trial.seed)
+    method = METHODS[trial.method](trial.model.load(store), trial.settings, context)
+    del statistics, context  # the method has factorised what it needs
+
+    domains = []
+    segments = (domain.segment(store) for domain in stream.domains)
+    with PeakMemory(runtime.device) as memory:
+        for position, domain in enumerate(
+            run_stream(method, segments, short_side=trial.run.short_side, advance=advance)
+        ):
+            on_domain(position, domain)
+            counts = {
+                "images": domain.images,
+                "forward_steps": len(domain.steps),
+                "backward_steps": domain.backward_steps,
+            }
+            times = {"seconds": domain.seconds, "warmup_seconds": domain.warmup_seconds}
+            domains.append({"name": domain.name, **domain.scores, **counts, **times})
+    metrics = {**_over_domains(domains), "peak_memory_mb": memory.megabytes}
+    return {"metrics": metrics, "domains": domains, "run": {**runtime.describe(), "code": code_version()}}
+
+
+def run_trial(trial: Trial, stream: Stream, store: Store, advance: Advance = no_progress) -> Result:
+    """Measure, and keep the result, the curves and the predictions in the store."""
+    steps: list[dict[str, Any]] = []
+
+    def keep(position: int, domain: DomainResult) -> None:
+        steps.extend({"domain": domain.name, **step} for step in domain.steps)
+        image, xyxy, label, score = domain.predictions
+        columns = {"image": image, **dict(zip(_CORNERS, xyxy.T, strict=True)), "label": label, "score": score}
+        store.write_table(_predictions_file(trial.id, position), pa.table(columns))
+
+    result = measure_trial(trial, stream, store, advance, keep)
+    names = dict.fromkeys(name for step in steps for name in step)
+    store.write_table(
+        steps_file(trial.id), pa.table({name: [step.get(name) for step in steps] for name in names})
+    )
+    store.write_json(result_file(trial.id), {**result, "params": trial.params()})
+    return result
+
+
+def _over_domains(domains: Sequence[Mapping[str, Any]]) -> dict[str, float]:
+    def total(key: str) -> float:
+        return sum(domain[key] for domain in domains)
+
+    metrics = {score: fmean(domain[score] for domain in domains) for score in ("mAP", "AP50")}
+    shifted = [domain["mAP"] for domain in domains if domain["name"] != CLEAN]
+    if 0 < len(shifted) < len(domains):
+        metrics["mAP_without_clean"] = fmean(shifted)
+    metrics |= {f"mAP/{domain['name']}": domain["mAP"] for domain in domains}
+    metrics |= {key: total(key) for key in ("forward_steps", "backward_steps", "warmup_seconds")}
+    metrics["update_share"] = total("backward_steps") / total("forward_steps")
+    metrics["fps"] = total("images") / total("seconds")
+    return metrics

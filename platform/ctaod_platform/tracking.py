@@ -1,0 +1,211 @@
+"""MLflow as a projection of the store: a parent run per study, a child per trial."""
+
+import logging
+import math
+import os
+import re
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from ctaod_core.errors import InputError
+from ctaod_dashboards.tradeoff import setting_label
+from ctaod_platform.console import note
+from ctaod_platform.store import Store, data_directory
+
+_CURVE_POINTS = 500
+_QUIET_MLFLOW = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_MODEL_CATALOG_URI": "",
+    "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+    # By default one call to a dead server blocks for four minutes.
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2",
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "30",
+}
+
+
+def _quieten_mlflow() -> None:
+    for name, value in _QUIET_MLFLOW.items():
+        os.environ.setdefault(name, value)
+
+
+def _local_folder(store: Store) -> Path:
+    return Path(store.root) if store.is_local else data_directory()
+
+
+def tracking_uri(store: Store) -> str:
+    return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{_local_folder(store) / 'mlflow.db'}"
+
+
+def serve_ui(store: Store, port: int) -> None:
+    """Becomes the MLflow server, on loopback."""
+    uri = tracking_uri(store)
+    if uri.startswith(("http://", "https://")):
+        note(f"Runs go to the MLflow server in MLFLOW_TRACKING_URI; open {re.sub(r'//.*@', '//', uri)}")
+        return
+    if "MLFLOW_TRACKING_URI" not in os.environ and not (_local_folder(store) / "mlflow.db").exists():
+        raise InputError(
+            f"{store.uri()}: no job has run in this store yet; run one, or name another with --store"
+        )
+    _quieten_mlflow()
+    os.environ["MLFLOW_BACKEND_STORE_URI"] = uri  # not an argument, since it may hold a password
+    note(f"Open http://127.0.0.1:{port}; Ctrl-C stops the server")
+    options = ["--host", "127.0.0.1", "--port", str(port), "--workers", "1", "--no-serve-artifacts"]
+    artifacts = ["--default-artifact-root", (_local_folder(store) / "mlflow-artifacts").as_uri()]
+    os.execv(sys.executable, [sys.executable, "-m", "mlflow", "server", *options, *artifacts])
+
+
+class Tracker(AbstractContextManager["Tracker"]):
+    """Logs from one background thread, so that trials never wait for MLflow.
+
+    Runs are found again by their tags: running a study twice adds only what is missing.
+    """
+
+    def __init__(
+        self, store: Store, name: str, study_id: str, params: Mapping[str, Any], tags: Mapping[str, str]
+    ) -> None:
+        self._store, self._tags = store, dict(tags)
+        self._thread = ThreadPoolExecutor(1)
+        self._broken = False
+        self._status = "FINISHED"
+        self._submit(self._open, name, study_id, params)
+
+    def log_trial(self, row: Mapping[str, Any], steps_file: str, tags: Mapping[str, str]) -> None:
+        """`row` is an entry of a study's `trials`."""
+        if row["status"] == "failed":
+            self._status = "FAILED"
+        self._submit(self._log_trial, row, steps_file, tags)
+
+    def log_training(self, curve: list[dict[str, float]]) -> None:
+        self._submit(self._log_training, curve)
+
+    def log_outcome(self, report: str, metrics: Mapping[str, float], tags: Mapping[str, str]) -> None:
+        self._submit(
+            lambda: self._log(self._parent, {}, [(name, value, 0) for name, value in metrics.items()], tags)
+        )
+        self._submit(lambda: self._client.log_text(self._parent, report, "report.md"))
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        status = self._status if kind is None else "FAILED" if issubclass(kind, Exception) else "KILLED"
+        self._submit(lambda: self._client.set_terminated(self._parent, status))
+        self._thread.shutdown()
+
+    def _submit(self, action: Callable[..., object], *arguments: Any) -> None:
+        def guarded() -> None:
+            try:
+                if not self._broken:
+                    action(*arguments)
+            except Exception as error:  # Results are in the store; the next run logs them.
+                self._broken = True
+                cause = re.sub(r"//[^/\s]*@", "//", " ".join(str(error).split()))[:300]
+                note(
+                    f"MLflow cannot be written ({cause}). The results are in the store: run the job again to log them."
+                )
+
+        self._thread.submit(guarded)
+
+    def _open(self, name: str, study_id: str, params: Mapping[str, Any]) -> None:
+        _quieten_mlflow()
+        from mlflow import MlflowClient
+
+        logging.getLogger("mlflow").setLevel(logging.ERROR)
+        uri, artifacts = tracking_uri(self._store), None
+        if uri.startswith("sqlite:"):  # else MLflow would put artifacts in the working folder
+            (folder := _local_folder(self._store) / "mlflow-artifacts").mkdir(parents=True, exist_ok=True)
+            artifacts = folder.as_uri()
+        self._client = client = MlflowClient(uri)
+        experiment = client.get_experiment_by_name(name)
+        if experiment is None:
+            kind = {"mlflow.experimentKind": "custom_model_development"}  # opens on the table of runs
+            self._experiment = client.create_experiment(name, artifacts, kind)
+        else:
+            self._experiment = experiment.experiment_id
+            if experiment.lifecycle_stage == "deleted":  # its name cannot be used for a new one
+                client.restore_experiment(self._experiment)
+
+        self._tags["ctaod.study"] = study_id
+        runs = {
+            run.data.tags.get("ctaod.trial"): run for run in self._runs(f"tags.`ctaod.study` = '{study_id}'")
+        }
+        self._children = {trial: run.info for trial, run in runs.items() if trial}
+        if None in runs:
+            self._parent, self._has_curve = runs[None].info.run_id, "train/class" in runs[None].data.metrics
+            client.update_run(self._parent, "RUNNING")
+        else:
+            self._parent = client.create_run(self._experiment, tags=self._tags, run_name=name).info.run_id
+            self._has_curve = False
+            self._log(self._parent, params, [], {})
+
+    def _runs(self, condition: str) -> Iterator[Any]:
+        token = None
+        while True:
+            page = self._client.search_runs([self._experiment], condition, page_token=token)
+            yield from page
+            if not (token := page.token):
+                return
+
+    def _log_trial(self, row: Mapping[str, Any], steps_file: str, tags: Mapping[str, str]) -> None:
+        if earlier := self._children.get(row["id"]):
+            if earlier.status == "FINISHED":
+                return
+            self._client.delete_run(earlier.run_id)
+        params = row["params"]
+        name = f"{setting_label(params['method'], row['varied'])} on {params['stream']}"
+        name += f", seed {params['seed']}" if params["seed"] else ""
+        own = {"mlflow.parentRunId": self._parent, "ctaod.trial": row["id"], **tags, **row.get("run", {})}
+        finished = row["status"] == "finished"
+        if not finished:
+            own["error"] = row["error"][:4000]
+        run = self._client.create_run(self._experiment, tags=self._tags | own, run_name=name).info.run_id
+        points = [(metric, value, 0) for metric, value in row["metrics"].items()]
+        self._log(run, params, points + (_curves(self._store.read_table(steps_file)) if finished else []), {})
+        self._client.set_terminated(run, "FINISHED" if finished else "FAILED")
+
+    def _log_training(self, curve: list[dict[str, float]]) -> None:
+        points = [
+            (f"train/{name}", point[name], int(point["step"]))
+            for point in curve
+            for name in point
+            if name != "step"
+        ]
+        if not self._has_curve:
+            self._log(self._parent, {}, points, {})
+
+    def _log(
+        self,
+        run: str,
+        params: Mapping[str, Any],
+        points: list[tuple[str, float, int]],
+        tags: Mapping[str, str],
+    ) -> None:
+        from mlflow.entities import Metric, Param, RunTag
+
+        now = int(time.time() * 1000)
+        self._client.log_batch(
+            run,
+            [Metric(name, value, now, step) for name, value, step in points],
+            [Param(name, str(value)) for name, value in params.items()],
+            [RunTag(name, value) for name, value in tags.items()],
+        )
+
+
+def _curves(steps: pa.Table) -> list[tuple[str, float, int]]:
+    """Each signal against the batch's position in the stream, thinned. The store keeps every batch."""
+    series = {
+        name: steps[name].to_numpy() for name in steps.column_names if name not in ("domain", "updated")
+    }
+    series["updates"] = steps["updated"].to_numpy().cumsum()
+    points = []
+    for name, values in series.items():
+        known = np.flatnonzero(np.isfinite(values))
+        thinned = known[::-1][:: max(math.ceil(len(known) / _CURVE_POINTS), 1)][::-1]  # keeps the last
+        points += [(f"stream/{name}", float(values[step]), int(step)) for step in thinned]
+    return points
