@@ -15,7 +15,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ctaod_core.errors import InputError
 from ctaod_core.runtime import DeviceName
-from ctaod_platform.cluster.local import LOOPBACK, local_ray
+from ctaod_platform.cluster.local import LOOPBACK, local_ray, usable_cpus
 from ctaod_platform.cluster.probe import view_from_node
 from ctaod_platform.code_version import code_version, package_folders
 from ctaod_platform.console import note
@@ -49,7 +49,7 @@ class Cluster(contextlib.AbstractContextManager["Cluster"]):
                 available = [node["Resources"] for node in ray.nodes() if node["Alive"]]
                 nodes = [Node(int(node.get("CPU", 0)), int(node.get("GPU", 0))) for node in available]
             else:
-                nodes = [Node(int(ray._private.utils.get_num_cpus()), torch.cuda.device_count())]
+                nodes = [Node(usable_cpus(), torch.cuda.device_count())]
             has_gpu = any(node.gpus for node in nodes)
             if self.resources.device == "cuda" and not has_gpu:
                 place = "the cluster" if self._address else "this machine"

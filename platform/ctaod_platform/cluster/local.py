@@ -14,12 +14,18 @@ from typing import Any
 from unittest import mock
 
 import ray
-from ray._private import services
+from ray._private import services, utils
 
 from ctaod_core.errors import InputError
 from ctaod_platform.console import note
 
 LOOPBACK = "127.0.0.1"
+
+
+def usable_cpus() -> int:
+    """Ray counts a container's limit, but not the affinity that `taskset` or Slurm sets."""
+    limit = int(utils.get_num_cpus(override_docker_cpu_warning=True))
+    return max(min(limit, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else limit, 1)
 
 
 @contextmanager
@@ -57,6 +63,7 @@ def local_ray(*, dashboard_port: int | None = None, **options: Any) -> Iterator[
     with _no_cloud_probe(dashboard=dashboard_port is not None):
         ray.init(
             address="local",
+            num_cpus=usable_cpus(),
             include_dashboard=dashboard_port is not None,
             dashboard_host=LOOPBACK,
             dashboard_port=dashboard_port,

@@ -1,6 +1,5 @@
 """Training a source model on Ray Train: DDP, checkpoints, and resuming by the model's key."""
 
-import functools
 import math
 import tempfile
 import threading
@@ -57,16 +56,14 @@ class _FileRendezvous(Backend):
 
     def on_start(self, worker_group: Any, backend_config: Any) -> None:
         meeting = (Path(tempfile.gettempdir()) / f"ctaod-{uuid.uuid4().hex}").as_uri()
-        join = functools.partial(
-            torch.distributed.init_process_group,
-            backend_config.backend,
-            meeting,
-            world_size=len(worker_group),
-        )
-        ranks = range(len(worker_group))
-        ray.get(
-            [worker_group.execute_single_async(rank, functools.partial(join, rank=rank)) for rank in ranks]
-        )
+        worker_group.execute(_join_group, backend_config.backend, meeting)
+
+
+def _join_group(backend: str, meeting: str) -> None:
+    context = train.get_context()
+    torch.distributed.init_process_group(
+        backend, meeting, world_size=context.get_world_size(), rank=context.get_world_rank()
+    )
 
 
 class _LoopbackConfig(TorchConfig):
