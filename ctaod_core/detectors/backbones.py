@@ -83,14 +83,14 @@ class Backbone(nn.Module):
         return stages
 
     def freeze_stages(self, count: int) -> None:
-        """Freeze the stem and the first `count` stages."""
+        """Counted as in detectron2: 1 freezes the stem, 2 the first stage too, and so on up to 4."""
         if count == 0:
             return
-        last = self.body.feature_info.module_name(count - 1)
+        first_trained = self.body.feature_info.module_name()[count - 1]
         for name, child in self.body.named_children():
-            child.requires_grad_(False)
-            if name in (last, last.replace(".", "_")):
+            if name in (first_trained, first_trained.replace(".", "_")):
                 return
+            child.requires_grad_(False)
         raise InputError("this backbone's stages cannot be frozen one by one; set frozen_stages=0")
 
 

@@ -18,7 +18,7 @@ class TrainingSettings(Settings):
     warmup_steps: int = Field(1000, ge=0)  # linear; a cosine decay to zero follows
     clip_norm: PositiveFloat = 10.0
     pretrained: bool = True  # start the backbone from ImageNet weights
-    frozen_stages: int = Field(0, ge=0, le=4)
+    frozen_stages: int = Field(0, ge=0, le=4)  # the stem counts as the first
     short_sides: tuple[PositiveInt, PositiveInt] | None = None  # drawn per image; default: the detector's
     crop: tuple[PositiveInt, PositiveInt] | None = None  # largest height and width kept after resizing
     precision: Precision = "auto"

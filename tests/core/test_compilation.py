@@ -1,0 +1,73 @@
+"""The CUDA path's compilation, as far as a CPU can show it."""
+
+import functools
+
+import pytest
+import torch
+
+from ctaod_core.adaptation.method import Context
+from ctaod_core.adaptation.methods.align import Align, AlignSettings
+from ctaod_core.compilation import CheckedCompile
+from ctaod_core.generalization.plain import PlainObjective
+from ctaod_core.runtime import Runtime
+from support import FP32, labelled_batch, scenes, tiny_detector
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+def assert_compiled_adaptation_matches(trained, statistics):
+    night = scenes(11, time_of_day="dusk")
+    plain = Align(trained, AlignSettings(), Context(FP32, statistics))
+    compiled = Align(
+        trained, AlignSettings(), Context(Runtime.select("cpu", "fp32", compiles=True), statistics)
+    )
+    for rows in (range(4), range(4, 8), range(8, 11)):  # the last batch has another shape
+        images, _ = labelled_batch(night, rows)
+        ours, theirs = compiled.step(images), plain.step(images)
+        torch.testing.assert_close(ours.signals, theirs.signals, rtol=1e-2, atol=1e-4)
+        torch.testing.assert_close(ours.detections.scores, theirs.detections.scores, rtol=0, atol=1e-3)
+    assert compiled._measure.is_compiled
+    torch.testing.assert_close(compiled.adaptors.state_dict(), plain.adaptors.state_dict(), rtol=0, atol=1e-5)
+
+
+def test_the_adapting_step_is_one_graph_with_its_backward_pass(trained, statistics, monkeypatch):
+    monkeypatch.setattr(
+        torch, "compile", functools.partial(torch.compile, backend="aot_eager", fullgraph=True)
+    )
+    assert_compiled_adaptation_matches(trained, statistics)
+
+
+@pytest.mark.slow
+def test_the_adapting_step_runs_under_inductor(trained, statistics):
+    assert_compiled_adaptation_matches(trained, statistics)
+
+
+def test_the_training_step_is_one_graph():
+    objective, batch = PlainObjective(tiny_detector().train()), labelled_batch(scenes(2), [0, 1])
+    torch.testing.assert_close(
+        torch.compile(objective, backend="eager", fullgraph=True)(*batch), objective(*batch)
+    )
+
+
+def _failing(function):
+    raise RuntimeError("no compiler")
+
+
+@pytest.mark.parametrize(
+    "compiler",
+    [
+        _failing,
+        lambda function: lambda x: 2 * function(x),
+        lambda function: lambda x: 2 * function(x) - function(x).detach(),  # right values, wrong gradient
+    ],
+)
+def test_a_failing_or_wrong_compilation_is_not_used(compiler, monkeypatch, caplog):
+    monkeypatch.setattr(torch, "compile", compiler)
+    weight = torch.ones(3, requires_grad=True)
+    checked = CheckedCompile(lambda x: x * weight, lambda result: result, [weight], enabled=True)
+    assert checked(torch.tensor(2.0)).tolist() == [2, 2, 2]
+    assert not checked.is_compiled
+    assert "Not using the compiled step" in caplog.text

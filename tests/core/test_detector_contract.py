@@ -1,0 +1,124 @@
+"""What every detector must do."""
+
+import pytest
+import torch
+
+from ctaod_core.detectors.checkpoints import detector_bytes
+from ctaod_core.detectors.detr import Detr
+from ctaod_core.detectors.loading import load_detector
+from ctaod_core.detectors.precision import frozen_copy
+from ctaod_core.errors import InputError
+from ctaod_core.runtime import Runtime
+from support import FP32, labelled_batch, scenes, tiny_detector, tiny_stock_detr
+
+
+@pytest.fixture(params=["resnet-mini", "swin-mini", "detr"])
+def detector(request):
+    return Detr(tiny_stock_detr()) if request.param == "detr" else tiny_detector(request.param)
+
+
+@pytest.fixture
+def batch():
+    return labelled_batch(scenes(2), [0, 1])
+
+
+def total_loss(output):
+    return sum(loss.sum() for loss in (output.region_losses | output.image_losses).values())
+
+
+def test_losses_are_unreduced_and_reach_every_weight(detector, batch):
+    output = detector.train().requires_grad_()(*batch)
+    assert all(loss.shape == output.regions.valid.shape for loss in output.region_losses.values())
+    assert output.regions.probabilities.shape[-1] == len(detector.classes) + 1
+    total_loss(output).backward()
+    assert all(parameter.grad.isfinite().all() for parameter in detector.parameters())
+
+
+def test_an_image_without_objects_gives_finite_gradients(detector, batch):
+    images, targets = batch
+    output = detector.train()(images, targets._replace(valid=targets.valid & False, xyxy=targets.xyxy * 0))
+    total_loss(output).backward()
+    assert output.region_losses["box"].sum() == 0 < output.region_losses["class"].sum()
+    assert all(
+        parameter.grad.isfinite().all() for parameter in detector.parameters() if parameter.grad is not None
+    )
+
+
+def test_an_image_inside_one_ignore_region_gives_no_loss(detector, batch):
+    images, targets = batch
+    everywhere = torch.tensor([-2e3, -2e3, 2e3, 2e3]).expand_as(targets.xyxy)
+    assert total_loss(detector(images, targets._replace(xyxy=everywhere, ignore=targets.ignore | True))) == 0
+
+
+def test_an_images_loss_does_not_depend_on_its_batch(detector, batch):
+    together = detector.train()(*batch).region_losses["class"][1].sum()
+    alone = detector(*labelled_batch(scenes(2), [1])).region_losses["class"].sum()
+    torch.testing.assert_close(together, alone, rtol=1e-3, atol=0)
+
+
+@torch.no_grad()
+def test_padding_enters_no_pooled_mean(detector, batch):
+    images, _ = batch
+    images.sizes[0] = torch.tensor([64, 128])
+    for feature_map in detector(images).feature_maps:
+        height, width = feature_map.values.shape[2:]
+        inside = feature_map.values[0, :, : height // 2, : width * 2 // 3]
+        torch.testing.assert_close(feature_map.pooled()[0], inside.mean((1, 2)), atol=1e-4, rtol=1e-4)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("bf16", 0.08)])
+def test_the_fast_copy_computes_the_same_features(detector, batch, precision, tolerance):
+    runtime = Runtime.select("cpu", precision)
+    with runtime.autocast():
+        fast = frozen_copy(detector, runtime)(batch[0])
+    assert fast.regions.regression.dtype == fast.regions.probabilities.dtype == torch.float32
+    for ours, plain in zip(fast.feature_maps, detector(batch[0]).feature_maps, strict=True):
+        assert (ours.pooled() - plain.pooled()).norm() < tolerance * plain.pooled().norm()
+
+
+@torch.no_grad()
+def test_inference_is_one_graph_of_fixed_shapes(detector, batch):
+    """A host synchronisation or a data-dependent shape would break the graph."""
+    frozen = frozen_copy(detector, FP32)
+
+    def predict(images):
+        return frozen.detect(images, frozen(images).regions)
+
+    torch.compiler.reset()
+    torch.testing.assert_close(
+        torch.compile(predict, backend="eager", fullgraph=True)(batch[0]), predict(batch[0])
+    )
+
+
+@pytest.mark.parametrize("backbone", ["resnet-mini", "swin-mini"])
+def test_a_saved_detector_loads_whole_and_a_cut_one_is_refused(backbone, tmp_path):
+    detector, path = tiny_detector(backbone), tmp_path / "model.safetensors"
+    path.write_bytes(detector_bytes(detector))
+    loaded = load_detector(path)
+    assert (loaded.classes, loaded.settings) == (detector.classes, detector.settings)
+    torch.testing.assert_close(loaded.state_dict(), detector.state_dict(), rtol=0, atol=0)
+    path.write_bytes(path.read_bytes()[:-100])
+    with pytest.raises(InputError, match=r"model\.safetensors: not a readable"):
+        load_detector(path)
+
+
+@pytest.mark.parametrize("backbone", ["resnet50", "swin-t"])
+def test_the_papers_backbones_start_from_their_imagenet_weights(backbone):
+    import safetensors.torch
+
+    from ctaod_core.detectors.backbones import Backbone, pretrained_file
+
+    published = safetensors.torch.load_file(pretrained_file(backbone))
+    stages = Backbone(backbone, pretrained=True)
+    for name, weight in stages.body.named_parameters():
+        assert torch.equal(weight, published[name.replace("layers_", "layers.")]), name
+    assert [stage.shape[2:] for stage in stages(torch.zeros(1, 3, 96, 160))] == [
+        (24, 40),
+        (12, 20),
+        (6, 10),
+        (3, 5),
+    ]
+    stages.freeze_stages(2)
+    trainable = [name for name, weight in stages.body.named_parameters() if weight.requires_grad]
+    assert trainable[0].startswith(("layer2", "layers_1"))
