@@ -31,6 +31,14 @@ TINY_MODEL = {
     "head_widths": [64, 64],
 }
 TINY_TRAINING = {"batch_size": 4, "optimizer": "adamw", "lr": 2e-3, "warmup_steps": 10, "pretrained": False}
+SMALL_SYNTHETIC_SWEEP = [
+    "--set",
+    "detector.training.steps=4",
+    "detector.datasets.0.scenes.images=24",
+    "streams=[{name: s, dataset: {scenes: {images: 8}}, domains: [fog, clean]}]",
+    "search={tau1: 2}",
+    "evenly_skip=[]",
+]
 
 
 def scenes(images, **settings):

@@ -63,7 +63,7 @@ class SkipSettings(PauseSettings):
 
 
 class OnDemand(Schedule):
-    """Updates when the image loss exceeds tau1 times the in-domain gap, or tau2 times its own running mean."""
+    """Updates when the image loss exceeds tau1 times the in-domain gap, or tau2 times its running mean."""
 
     loss_mean: Tensor
     updated_last: Tensor

@@ -51,7 +51,7 @@ def files_in(folder: Path, suffix: str) -> list[Path]:
 
 
 def json_files(path: Path, folders: Sequence[str], opener: bytes) -> list[Path]:
-    """JSON files whose top level starts with `opener`: `path` itself, or those of the first pattern with any."""
+    """JSON files that start with `opener`: `path` itself, or those in the first of `folders` with any."""
 
     def opens_so(file: Path) -> bool:
         with file.open("rb") as stream:

@@ -65,12 +65,13 @@ class Backbone(nn.Module):
             options = {**options, "strict_img_size": False, "always_partition": True, "drop_path_rate": 0.0}
         if pretrained:
             options = {**options, "pretrained_cfg_overlay": {"file": pretrained_file(name)}}
-        self.body: Any = timm.create_model(
+        body: Any = timm.create_model(
             model, pretrained=pretrained, features_only=True, out_indices=(-4, -3, -2, -1), **options
         )
-        if tuple(self.body.feature_info.reduction()) != STAGE_STRIDES:
+        self.body: Any = body
+        if tuple(body.feature_info.reduction()) != STAGE_STRIDES:
             raise InputError(f"backbone '{name}' has no stages of strides {STAGE_STRIDES}")
-        self.channels: list[int] = self.body.feature_info.channels()
+        self.channels: list[int] = body.feature_info.channels()
         # A Transformer's residual stream grows with depth, so each of its outputs is normalised.
         self.norms = nn.ModuleList(
             nn.LayerNorm(width) for width in self.channels if self.channels_last_output

@@ -63,7 +63,7 @@ def sample_regions(
     candidates = torch.cat([proposals, targets.xyxy], 1)
     assignment = assign(candidates, torch.cat([valid, targets.is_object()], 1), targets, low=0.5, high=0.5)
     sample = draw(assignment, targets.seeds + 1, count, positive_share=0.25)
-    regions, target = boxes.pick(candidates, sample.index), boxes.pick(assignment.target, sample.index)
+    regions, target = boxes.pick(candidates, sample.chosen), boxes.pick(assignment.target, sample.chosen)
     labels = torch.where(sample.positive, boxes.pick(targets.labels, target), classes)
     offsets = boxes.encode(boxes.pick(targets.xyxy, target), regions, _OFFSET_WEIGHTS)
     return TrainingRegions(regions, sample, labels, offsets)

@@ -30,9 +30,8 @@ def read_safetensors(path: Path) -> tuple[dict[str, Tensor], str | None]:
     """The tensors, and our header if the file is one of ours."""
     try:
         with safetensors.safe_open(path, "pt") as file:
-            return {name: file.get_tensor(name) for name in file.keys()}, (file.metadata() or {}).get(
-                _HEADER_KEY
-            )
+            names, header = file.keys(), (file.metadata() or {}).get(_HEADER_KEY)
+            return {name: file.get_tensor(name) for name in names}, header
     except (OSError, safetensors.SafetensorError) as error:
         raise InputError(f"{path}: not a readable safetensors file: {error}") from error
 

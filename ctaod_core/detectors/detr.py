@@ -134,7 +134,7 @@ def load_detr(folder: Path) -> Detr:
         kind = transformers.PreTrainedConfig.get_config_dict(folder)[0].get("model_type")
         if kind != "detr":
             raise ValueError(f"its model type is '{kind}', not 'detr'")
-        stock, report = transformers.DetrForObjectDetection.from_pretrained(
+        loaded: Any = transformers.DetrForObjectDetection.from_pretrained(
             folder,
             dtype=torch.float32,
             use_safetensors=True,
@@ -145,6 +145,7 @@ def load_detr(folder: Path) -> Detr:
         raise InputError(f"{folder}: cannot load a DETR from this folder: {error}") from error
     finally:
         transformers.logging.set_verbosity(verbosity)
+    stock, report = loaded
     unused = [key for key in report["unexpected_keys"] if not key.endswith("num_batches_tracked")]
     wrong = sorted([*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"]), *unused])
     if wrong:

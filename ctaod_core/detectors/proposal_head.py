@@ -90,10 +90,10 @@ def proposal_losses(predictions: AnchorPredictions, images: Images, targets: Tar
     assignment = assign(anchors[None], inside, targets, low=0.3, high=0.7, rescue=True)
     sample = draw(assignment, targets.seeds, _ANCHORS_PER_IMAGE, positive_share=0.5)
 
-    logits = boxes.pick(torch.cat(predictions.logits, 1), sample.index).float()
-    offsets = boxes.pick(torch.cat(predictions.offsets, 1), sample.index).float()
-    matched = boxes.pick(targets.xyxy, boxes.pick(assignment.target, sample.index))
-    wanted = boxes.encode(matched, anchors[sample.index], _OFFSET_WEIGHTS)
+    logits = boxes.pick(torch.cat(predictions.logits, 1), sample.chosen).float()
+    offsets = boxes.pick(torch.cat(predictions.offsets, 1), sample.chosen).float()
+    matched = boxes.pick(targets.xyxy, boxes.pick(assignment.target, sample.chosen))
+    wanted = boxes.encode(matched, anchors[sample.chosen], _OFFSET_WEIGHTS)
     objectness = functional.binary_cross_entropy_with_logits(
         logits, sample.positive.float(), reduction="none"
     )

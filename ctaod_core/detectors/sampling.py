@@ -18,7 +18,7 @@ class Assignment(NamedTuple):
 
 
 class Sample(NamedTuple):
-    index: Tensor  # (B, S) into the candidates
+    chosen: Tensor  # (B, S) indices into the candidates
     positive: Tensor  # (B, S) bool
     valid: Tensor  # (B, S) bool
 
@@ -30,7 +30,7 @@ class Sample(NamedTuple):
 def assign(
     candidates: Tensor, valid: Tensor, targets: Targets, *, low: float, high: float, rescue: bool = False
 ) -> Assignment:
-    """IoU from `high` is positive, under `low` negative. With `rescue`, each object's best match is positive."""
+    """IoU from `high` is positive, under `low` negative. `rescue` adds each object's best match."""
     shared = intersection(targets.xyxy, candidates)  # (B, N, M)
     overlap = iou(targets.xyxy, candidates, shared) * targets.is_object()[..., None]
     best, target = overlap.max(1)

@@ -68,8 +68,8 @@ class TrainingBatches:
         dataset = self._datasets[number]
         random = np.random.default_rng([self._settings.seed, 1, sample])
 
-        original = dataset.size(row)
-        resized = resized_size(*original, int(random.integers(*self._short_sides, endpoint=True)))
+        original, (smallest, largest) = dataset.size(row), self._short_sides
+        resized = resized_size(*original, int(random.integers(smallest, largest, endpoint=True)))
         height, width = map(min, resized, self._settings.crop or resized)
         extent = np.array(original[::-1], float)
         span = extent * (np.array([width, height]) / resized[::-1])
@@ -108,4 +108,4 @@ def _objects_in(view: _View) -> Objects:
     whole = (objects.xyxy[:, 2:] - objects.xyxy[:, :2]) * scale[:2]
     cut = sides.prod(1) < _MIN_SHARE_KEPT * whole.prod(1)
     objects = objects._replace(xyxy=xyxy, visible=moved(objects.visible), ignore=objects.ignore | cut)
-    return objects.select((sides >= 1).all(1))
+    return objects.select(sides.min(1) >= 1)

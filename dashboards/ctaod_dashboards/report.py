@@ -22,7 +22,8 @@ def render_report(summary: Mapping[str, Any]) -> str:
     }
     if machines:
         parts.append(
-            f"Scores are percentages; mAP is COCO's, averaged over domains. Run on: {'; '.join(sorted(machines))}."
+            f"Scores are percentages; mAP is COCO's, averaged over domains.\n"
+            f"Run on: {'; '.join(sorted(machines))}."
         )
     for stream in dict.fromkeys(trial["params"]["stream"] for trial in trials):
         if settings := group_settings([trial for trial in trials if trial["params"]["stream"] == stream]):
@@ -67,7 +68,8 @@ def _stream_table(settings: Sequence[Setting]) -> str:
 
 def _failure(trial: Trial) -> str:
     cause = " ".join(trial["error"].replace("`", "'").split())
-    return f"- {setting_label(trial['params']['method'], trial['varied'])} on {trial['params']['stream']}: `{cause}`"
+    label = setting_label(trial["params"]["method"], trial["varied"])
+    return f"- {label} on {trial['params']['stream']}: `{cause}`"
 
 
 def _recommendation(choice: Mapping[str, Any]) -> str:
@@ -76,7 +78,8 @@ def _recommendation(choice: Mapping[str, Any]) -> str:
     lines = [
         f"**{values}**: mAP {percent(choice['mAP'])} at {choice['fps']:.1f} FPS, "
         f"updating on {choice['update_share']:.0%} of batches.",
-        f"Of the align-skip settings within {percent(choice['tolerance'])} points of the best, it updates least.",
+        f"It updates least of the align-skip settings within {percent(choice['tolerance'])} points of "
+        "their best.",
     ]
     if gain := choice.get("gain"):
         mean, low, high = (f"{100 * gain[key]:+.1f}" for key in ("mean", "low", "high"))

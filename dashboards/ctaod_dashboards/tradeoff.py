@@ -1,4 +1,4 @@
-"""Accuracy against cost: settings averaged over streams and seeds, their Pareto front, and a recommendation."""
+"""Accuracy against cost: each setting's means, the Pareto front, and a recommendation."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence

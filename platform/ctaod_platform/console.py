@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NoReturn
 
 from tqdm import tqdm
 
@@ -24,14 +25,14 @@ class _Lines(io.StringIO):
         return len(text)
 
 
-def progress(description: str, total: int, unit: str) -> "tqdm[None]":
-    layout = f"{{desc}}: {{percentage:3.0f}}% {{bar}}{{n_fmt}}/{{total_fmt}} {unit} [{{elapsed}}<{{remaining}}{{postfix}}]"
+def progress(description: str, total: int, unit: str) -> "tqdm[NoReturn]":
     in_terminal = sys.stderr.isatty()
+    layout = ["{desc}: {percentage:3.0f}%", "{bar}" * in_terminal, "{n_fmt}/{total_fmt}", unit]
     return tqdm(
         desc=description,
         total=total,
         file=sys.stderr if in_terminal else _Lines(),
-        bar_format=layout if in_terminal else layout.replace("{bar}", ""),
+        bar_format=" ".join(filter(None, layout)) + " [{elapsed}<{remaining}{postfix}]",
         mininterval=0.2 if in_terminal else _LOG_INTERVAL_SECONDS,
         maxinterval=10 * _LOG_INTERVAL_SECONDS,
         miniters=0,

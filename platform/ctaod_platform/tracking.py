@@ -106,9 +106,7 @@ class Tracker(AbstractContextManager["Tracker"]):
             except Exception as error:  # Results are in the store; the next run logs them.
                 self._broken = True
                 cause = re.sub(r"//[^/\s]*@", "//", " ".join(str(error).split()))[:300]
-                note(
-                    f"MLflow cannot be written ({cause}). The results are in the store: run the job again to log them."
-                )
+                note(f"MLflow cannot be written ({cause}); run the job again to log its stored results")
 
         self._thread.submit(guarded)
 

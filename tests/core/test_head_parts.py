@@ -57,7 +57,7 @@ def test_nms_agrees_with_the_greedy_definition(seed, threshold):
 
 def test_the_gpu_nms_kernel_agrees_under_tritons_interpreter():
     pytest.importorskip("triton")
-    program = "import torch; from ctaod_core.detectors.nms import _kernel_agrees; print(_kernel_agrees(torch.device('cpu')))"
+    program = "from ctaod_core.detectors.nms import _kernel_agrees; print(_kernel_agrees('cpu'))"
     assert (
         run([sys.executable, "-c", program], {**os.environ, "TRITON_INTERPRET": "1"}).stdout.strip() == "True"
     )
@@ -115,6 +115,6 @@ def test_sampling_fills_its_quota_and_favours_no_candidate():
     assignment = Assignment(None, (position < 40).expand(images, -1), (position >= 100).expand(images, -1))
     sample = draw(assignment, torch.arange(images), 32, positive_share=0.25)
     assert sample.valid.all() and (sample.positive.sum(1) == 8).all()
-    share = sample.index.flatten().bincount(minlength=200) / images
+    share = sample.chosen.flatten().bincount(minlength=200) / images
     assert share[40:100].sum() == 0
     assert (share[:40] - 8 / 40).abs().max() < 0.04 and (share[100:] - 24 / 100).abs().max() < 0.04

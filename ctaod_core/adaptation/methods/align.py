@@ -69,7 +69,7 @@ class Align(Method):
                 image_loss = self.alignment.image_loss(observation)
                 # Skipping is a host decision between the two pieces: a zeroed loss would save nothing.
                 decision = self.schedule.decide(image_loss) if may_update else Decision(False, {})
-                signals = {"image_loss": image_loss.detach(), **decision.signals}
+                signals: dict[str, Tensor | float] = {"image_loss": image_loss.detach(), **decision.signals}
                 if decision.update:
                     signals |= self._learn(observation, image_loss)
                 else:

@@ -39,11 +39,11 @@ def photograph(street: Street, weather: Weather, time_of_day: TimeOfDay, random:
     return Image.fromarray((colour.clip(0, 1) * 255).round().astype(np.uint8))
 
 
-def _blurred(layer: Image.Image, radius: float) -> NDArray[np.float32]:
+def _blurred(layer: Image.Image, radius: float) -> NDArray[np.floating]:
     return np.asarray(layer.filter(ImageFilter.GaussianBlur(radius)), np.float32) / 255
 
 
-def _precipitation(weather: Weather, random: Generator) -> NDArray[np.float32]:
+def _precipitation(weather: Weather, random: Generator) -> NDArray[np.floating]:
     """(H, W) opacity of streaks or flakes."""
     layer = Image.new("L", (WIDTH, HEIGHT))
     draw, wind = ImageDraw.Draw(layer), random.uniform(-0.4, 0.4)

@@ -25,9 +25,9 @@ class Actor(NamedTuple):
 
 
 class Street(NamedTuple):
-    colour: NDArray[np.float32]  # (H, W, 3) in [0, 1]
-    distance: NDArray[np.float32]  # (H, W) from 0 at the camera to 1 at the horizon
-    lamps: NDArray[np.float32]  # (H, W): 1 on what shines in the dark
+    colour: NDArray[np.floating]  # (H, W, 3) in [0, 1]
+    distance: NDArray[np.floating]  # (H, W) from 0 at the camera to 1 at the horizon
+    lamps: NDArray[np.floating]  # (H, W): 1 on what shines in the dark
     actors: list[Actor]
 
 
@@ -159,7 +159,7 @@ def _bounds(mask: NDArray[np.bool_]) -> Box:
 def draw_street(random: Generator, cars: int, pedestrians: int) -> Street:
     horizon = random.uniform(0.36, 0.46) * HEIGHT
     canvas = _backdrop(random, horizon / HEIGHT)
-    painters: list[Callable[[Generator, float], _Sprite]] = [_car] * cars + [_pedestrian] * pedestrians
+    painters: list[Callable[[Generator, float], _Sprite]] = [*[_car] * cars, *[_pedestrian] * pedestrians]
     painters += [(_tree, _sign, _crate)[kind] for kind in random.integers(3, size=random.integers(1, 5))]
     # How far below the horizon a thing stands decides both its size and its distance.
     drops = np.sort(random.uniform(0.14, 0.42, len(painters))) * HEIGHT

@@ -25,7 +25,7 @@ def build_shards(shards: Sequence[Shard], store: Store) -> None:
 def build_statistics(stages: Sequence[Statistics], store: Store, cluster: Cluster) -> None:
     cpus, gpus = cluster.trial_resources()
     # One call each, so that the worker exits and frees its GPU memory.
-    build = ray.remote(num_cpus=cpus, num_gpus=gpus, max_calls=1)(Statistics.build)
+    build: Any = ray.remote(num_cpus=cpus, num_gpus=gpus, max_calls=1)(Statistics.build)
     images_done = Queue(actor_options={"num_cpus": 0})
     running = {build.remote(stage, store, images_done.put) for stage in stages}
     with progress("Source statistics", sum(len(stage.sample) for stage in stages), "images") as bar:

@@ -1,10 +1,12 @@
 """Running a search's trials on Ray Tune, in reused actors."""
 
+import io
 import os
 import time
 import traceback
 import uuid
 from collections.abc import Mapping
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +47,6 @@ class _Searcher(tune.search.Searcher):
         if result["error"]:
             self._errors[trial_id] = result["error"]
         cached = sum(self._streams[self._search.trials[each].stream].images for each in self._search.cached)
-        self._bar.set_postfix_str(f"{len(self._search.results)} trials done", refresh=False)
         self._bar.update(cached + sum(self._images.values()) - self._bar.n)
 
     def on_trial_complete(
@@ -104,7 +105,8 @@ def run_search(
     scratch = f"scratch/tune-{uuid.uuid4().hex}"
     trainable = tune.with_parameters(_run_on_worker, store=store, threads=cpus)
     try:
-        with progress("Trials", total_images, "images") as bar:
+        # Tune prints a banner at any verbosity.
+        with progress("Trials", total_images, "images") as bar, redirect_stdout(io.StringIO()):
             tune.Tuner(
                 tune.with_resources(trainable, {"cpu": cpus, "gpu": gpus}),
                 tune_config=tune.TuneConfig(

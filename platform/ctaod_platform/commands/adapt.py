@@ -50,7 +50,7 @@ def execute(arguments: argparse.Namespace) -> Outcome:
     if issubclass(kind, SourceSettings):
         if not arguments.source:
             raise InputError(
-                f"--method {arguments.method} needs --source: labelled images like the detector's training data"
+                f"--method {arguments.method} needs --source: a sample of the detector's training data"
             )
         sources = [
             parse_settings(DatasetSpec, {"path": arguments.source, **(options.source or {})}, "source")
@@ -82,8 +82,9 @@ def execute(arguments: argparse.Namespace) -> Outcome:
     metrics, run = result["metrics"], result["run"]
     text = (
         f"{domain_table(result['domains'])}\n\n{arguments.method}: mAP {percent(metrics['mAP'])}, "
-        f"{metrics['backward_steps']} updates in {metrics['forward_steps']} batches, {metrics['fps']:.1f} FPS, "
-        f"peak memory {metrics['peak_memory_mb']:.0f} MB ({run['hardware']}, {run['precision']})\n"
+        f"{metrics['backward_steps']} updates in {metrics['forward_steps']} batches, "
+        f"{metrics['fps']:.1f} FPS, peak memory {metrics['peak_memory_mb']:.0f} MB "
+        f"({run['hardware']}, {run['precision']})\n"
     )
     about = {"params": trial.params(), "run": run, "unmatched_classes": plan.datasets.unmatched}
     return Outcome({**metrics, "domains": result["domains"], **about}, text)

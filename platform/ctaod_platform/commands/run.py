@@ -17,7 +17,7 @@ from ctaod_platform.study import describe_study, run_study
 
 def execute(arguments: argparse.Namespace) -> Outcome:
     job = JOBS[arguments.job.removesuffix(".py")]()
-    values = _config(arguments.config) if arguments.config else job.default_config()
+    values = study_config(arguments.config) if arguments.config else job.default_config()
     origin = " with ".join(filter(None, [str(arguments.config or ""), "--set" if arguments.set else ""]))
     spec = parse_settings(job.spec_type, apply_overrides(values, arguments.set), origin)
 
@@ -31,7 +31,7 @@ def execute(arguments: argparse.Namespace) -> Outcome:
     return Outcome(summary, text, int(any(trial["status"] == "failed" for trial in summary["trials"])))
 
 
-def _config(path: Path) -> dict[str, Any]:
+def study_config(path: Path) -> dict[str, Any]:
     """A config whose `detector` names another config takes that one's detector."""
     values = {
         "name": "".join(letter if letter.isalnum() else "-" for letter in path.stem).strip("-"),
@@ -50,5 +50,6 @@ def _require_lasting(location: str | None) -> None:
         and "working_dir_files" in Path(location).expanduser().absolute().parts
     ):
         raise InputError(
-            f"{location}: this store would lie in the job's uploaded folder, which Ray deletes; give an absolute path"
+            f"{location}: this store would lie in the job's uploaded folder, which Ray deletes; "
+            "give an absolute path"
         )

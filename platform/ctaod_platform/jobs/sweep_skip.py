@@ -43,6 +43,14 @@ class SweepSkipSpec(StudySpec):
     seeds: tuple[Seed, ...] = Field((0,), min_length=1)
     tolerance: float = Field(0.005, ge=0, le=1)  # of mAP, for the recommendation
 
+    @model_validator(mode="before")
+    @classmethod
+    def _point_to_the_right_section(cls, values: Any) -> Any:
+        for name in values.keys() & _SEARCHABLE.keys() if isinstance(values, Mapping) else ():
+            section = "run" if name in RunSettings.model_fields else "method"
+            raise ValueError(f"write '{name}' as search.{name} to sweep it, or as {section}.{name} to fix it")
+        return values
+
     @field_validator("source", "evenly_skip", "seeds", mode="before")
     @classmethod
     def _one_or_many(cls, value: Any) -> Any:
@@ -102,8 +110,7 @@ class SweepSkip(Job):
     def default_config(self) -> dict[str, Any]:
         return {
             **synthetic_study("sweep-skip-synthetic"),
-            "method": {},
-            "search": {"tau1": [1.1, 10, 100, "inf"], "tau2": [1.05, 2, 20]},
+            "search": {"tau1": [1.1, 100, 300, "inf"], "tau2": [1.05, 4, 20]},
         }
 
     def plan(self, spec: SweepSkipSpec, store: Store, device: DeviceName) -> Study:

@@ -1,0 +1,16 @@
+# The detector of street_frcnn.yaml, trained first if the store lacks it, on corrupted BDD100K and real fog.
+#   python jobs/sweep_skip.py --config jobs/configs/street_sweep.yaml
+detector: street_frcnn.yaml
+source: {path: bdd100k, limit: 200}
+streams:
+  - name: streets
+    dataset: {path: bdd100k, limit: 50}
+    domains:
+      - gaussian_noise
+      - contrast
+      - {name: dawn-fog, dataset: {path: dawn/Fog, limit: 50}}
+      - clean
+search:
+  tau1: [1.1, 30, inf]
+  tau2: [1.5, 4]
+evenly_skip: [2, 5]

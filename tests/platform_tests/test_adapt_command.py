@@ -1,0 +1,89 @@
+import json
+import sys
+
+import pytest
+
+from ctaod_core.adaptation.loop import run_stream
+from ctaod_core.adaptation.method import Context
+from ctaod_core.adaptation.methods.direct import Direct, DirectSettings
+from ctaod_core.data.reading import read_dataset
+from ctaod_core.data.streams import corrupted_segment
+from ctaod_platform.cli import main
+from support import DETR, FP32, run
+
+
+@pytest.fixture
+def command(capfd):
+    def result(*arguments):
+        assert main([*map(str, arguments), "--json"]) == 0
+        return json.loads(capfd.readouterr().out)
+
+    return result
+
+
+def test_adapt_prints_one_json_value_with_the_promised_keys(workspace):
+    arguments = ["--detector", "model.safetensors", "--source", "coco", "--target", "coco", "--limit", 10]
+    options = ["--domains", "Fog, clean", "--method", "evenly-skip", "--set", "every=2", "--json"]
+    result = json.loads(
+        run([sys.executable, "-m", "ctaod_platform", "adapt", *arguments, *options], cwd=workspace).stdout
+    )
+    assert [(domain["name"], domain["images"], domain["backward_steps"]) for domain in result["domains"]] == [
+        ("fog", 10, 2),
+        ("clean", 10, 1),
+    ]
+    assert result["mAP"] == pytest.approx(sum(domain["mAP"] for domain in result["domains"]) / 2)
+    assert result["backward_steps"] == 3
+    assert result["fps"] == pytest.approx(20 / sum(domain["seconds"] for domain in result["domains"]))
+    assert result["peak_memory_mb"] > 100
+
+
+def test_cached_shards_score_exactly_as_corrupting_in_memory(command, workspace, trained):
+    arguments = [
+        "--detector",
+        workspace / "model.safetensors",
+        "--target",
+        workspace / "coco/annotations/instances_train2017.json",
+    ]
+    result = command(
+        "adapt",
+        *arguments,
+        "--domains",
+        "snow",
+        "--method",
+        "direct",
+        "--set",
+        "precision=fp32",
+        "severity=1",
+        "device=cpu",
+    )
+    segment = corrupted_segment(read_dataset(workspace / "coco", split="train"), "snow", severity=1)
+    (expected,) = run_stream(Direct(trained, DirectSettings(), Context(FP32)), [segment])
+    assert result["mAP"] == pytest.approx(expected.scores["mAP"], abs=1e-9) and result["mAP"] > 0.01
+
+
+def test_list(command):
+    assert {"direct", "align", "align-skip"} <= set(command("list", "methods"))
+    assert DETR in command("list", "detectors")
+
+
+@pytest.mark.parametrize(
+    ("short_side", "reference"), [(384, 0.3677), pytest.param(800, 0.4835, marks=pytest.mark.slow)]
+)
+def test_detr_scores_as_it_does_with_its_own_processor(command, samples, short_side, reference):
+    """The references are transformers' pipeline in fp32 at batch size 1, scored by pycocotools."""
+    coco = samples / "data/coco"
+    arguments = [
+        "--source",
+        coco,
+        "--target",
+        coco,
+        "--domains",
+        "clean",
+        "--limit",
+        100,
+        "--short-side",
+        short_side,
+    ]
+    assert command("adapt", "--detector", DETR, "--method", "direct", *arguments)["mAP"] == pytest.approx(
+        reference, abs=0.01
+    )

@@ -1,0 +1,203 @@
+"""The sweep job with embedded Ray and SQLite MLflow."""
+
+import json
+import shutil
+import subprocess
+import sys
+import time
+import urllib.request
+from pathlib import Path
+
+import pytest
+from mlflow import MlflowClient
+
+from ctaod_core.detectors.checkpoints import detector_bytes
+from ctaod_platform.cli import main
+from support import ROOT, free_port, quiet_environment, run, run_job, tiny_detector
+
+STREAMS = """streams=
+- {name: noisy, dataset: coco, domains: [gaussian_noise, clean]}
+- {name: foggy, dataset: coco, domains: [fog]}
+"""
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("sweep")
+
+
+@pytest.fixture(scope="module")
+def sweep(workspace, folder):
+    def again(store=folder / "store", **options):
+        arguments = ["--config", workspace / "sweep.yaml", "--store", store, "--set", STREAMS]
+        return run_job("sweep_skip", *arguments, home=folder / "home", **options)
+
+    return again
+
+
+@pytest.fixture(scope="module")
+def result(sweep):
+    return sweep()
+
+
+def mlflow_runs(store, experiment="sweep"):
+    client = MlflowClient(f"sqlite:///{store}/mlflow.db")
+    return client, client.search_runs([client.get_experiment_by_name(experiment).experiment_id])
+
+
+def test_every_setting_runs_on_every_stream(result):
+    updates = {
+        (trial["params"]["stream"], trial["params"]["method"], trial["params"].get("tau1")): trial["metrics"][
+            "backward_steps"
+        ]
+        for trial in result["trials"]
+    }
+    assert len(updates) == len({trial["id"] for trial in result["trials"]}) == 10
+    noisy = {key[1:]: steps for key, steps in updates.items() if key[0] == "noisy"}
+    assert noisy.pop(("align-skip", 1.1)) > 0
+    assert noisy == {
+        ("direct", None): 0,
+        ("align", None): 12,
+        ("evenly-skip", None): 4,
+        ("align-skip", "inf"): 0,
+    }
+    report = Path(result["report"]).read_text()
+    assert (
+        "Pareto front" in report
+        and f"tau2={result['recommended']['tau2']}" in report.partition("Recommended")[2]
+    )
+
+
+def test_a_trial_in_a_reused_actor_equals_the_adapt_command(result, workspace, capfd):
+    (trial,) = [
+        trial
+        for trial in result["trials"]
+        if trial["params"]["stream"] == "foggy" and trial["params"]["method"] == "align"
+    ]
+    coco, model = str(workspace / "coco"), str(workspace / "model.safetensors")
+    assert (
+        main(
+            [
+                "adapt",
+                "--detector",
+                model,
+                "--source",
+                coco,
+                "--target",
+                coco,
+                "--domains",
+                "fog",
+                "--json",
+                "--set",
+                "device=cpu",
+            ]
+        )
+        == 0
+    )
+    assert json.loads(capfd.readouterr().out)["mAP"] == pytest.approx(trial["metrics"]["mAP"], abs=2e-3)
+
+
+def test_mlflow_has_a_parent_and_a_complete_child_per_trial(result, folder):
+    client, runs = mlflow_runs(folder / "store")
+    (parent,) = [run for run in runs if "mlflow.parentRunId" not in run.data.tags]
+    children = {run.data.tags["ctaod.trial"]: run for run in runs if run is not parent}
+    assert {run.info.status for run in runs} == {"FINISHED"}
+    assert [artifact.path for artifact in client.list_artifacts(parent.info.run_id)] == ["report.md"]
+    assert len(children) == len(runs) - 1 == len(result["trials"])
+    for trial in result["trials"]:
+        child = children[trial["id"]]
+        assert child.data.tags["mlflow.parentRunId"] == parent.info.run_id
+        assert child.data.params == {name: str(value) for name, value in trial["params"].items()}
+        assert {name: child.data.metrics[name] for name in trial["metrics"]} == trial["metrics"]
+        assert child.data.metrics["stream/updates"] == trial["metrics"]["backward_steps"]
+        assert {
+            "mAP",
+            "fps",
+            "peak_memory_mb",
+            "forward_steps",
+            f"mAP/{trial['domains'][0]['name']}",
+        } <= trial["metrics"].keys()
+        if trial["params"]["method"] == "align-skip":
+            for curve in ("image_loss", "gap_ratio", "rise_ratio"):
+                steps = sorted(
+                    point.step for point in client.get_metric_history(child.info.run_id, f"stream/{curve}")
+                )
+                assert steps == list(range(trial["metrics"]["forward_steps"]))
+
+
+def test_a_second_run_repeats_nothing(result, sweep, folder):
+    again = sweep()
+    assert all(trial["cached"] for trial in again["trials"]) and not any(
+        trial["cached"] for trial in result["trials"]
+    )
+    assert [trial["metrics"] for trial in again["trials"]] == [trial["metrics"] for trial in result["trials"]]
+    assert len(mlflow_runs(folder / "store")[1]) == 11
+    assert not list((folder / "store/scratch").iterdir())
+
+
+def test_a_dead_tracking_server_loses_nothing_and_mlflow_is_rebuilt_from_the_store(
+    result, sweep, folder, tmp_path
+):
+    shutil.copytree(folder / "store", tmp_path / "store", ignore=shutil.ignore_patterns("mlflow*"))
+    unreachable = sweep(tmp_path / "store", MLFLOW_TRACKING_URI=f"http://127.0.0.1:{free_port()}")
+    assert len(unreachable["trials"]) == 10 and not (tmp_path / "store/mlflow.db").exists()
+    sweep(tmp_path / "store")
+    assert len(mlflow_runs(tmp_path / "store")[1]) == 11
+
+
+def test_failed_trials_give_status_one_and_spare_the_others(workspace, tmp_path):
+    (tmp_path / "model.safetensors").write_bytes(detector_bytes(tiny_detector("test_convnext")))
+    arguments = ["--config", workspace / "sweep.yaml", "--store", tmp_path / "store"]
+    result = run_job(
+        "sweep_skip",
+        *arguments,
+        "--set",
+        f"detector={tmp_path}/model.safetensors",
+        home=tmp_path / "home",
+        status=1,
+    )
+    assert [trial["status"] for trial in result["trials"]] == ["finished"] + ["failed"] * 4
+    assert "to put adaptors on" in Path(result["report"]).read_text()
+    assert sorted(run.info.status for run in mlflow_runs(tmp_path / "store")[1]) == ["FAILED"] * 5 + [
+        "FINISHED"
+    ]
+
+
+def test_the_ui_serves_the_runs(result, folder):
+    port = free_port()
+    command = [sys.executable, "-m", "ctaod_platform", "ui", "--store", folder / "store", "--port", str(port)]
+    with subprocess.Popen(command, env=quiet_environment(folder / "home"), cwd=folder) as server:
+        try:
+            for _ in range(120):
+                try:
+                    url = f"http://127.0.0.1:{port}/api/2.0/mlflow/experiments/get-by-name?experiment_name=sweep"
+                    assert json.load(urllib.request.urlopen(url))["experiment"]["name"] == "sweep"
+                    break
+                except OSError:
+                    time.sleep(0.5)
+            else:
+                pytest.fail("the server did not answer")
+        finally:
+            server.terminate()
+
+
+@pytest.mark.slow
+def test_the_default_sweep(tmp_path):
+    done = run(
+        [sys.executable, ROOT / "jobs/sweep_skip.py", "--store", tmp_path / "store"],
+        quiet_environment(tmp_path / "home"),
+    )
+    assert (
+        "synthetic" in done.stdout
+        and "Pareto front" in done.stdout
+        and "tau1=" in done.stdout.partition("Recommended")[2]
+    )
+    result = run_job("sweep_skip", "--store", tmp_path / "store", home=tmp_path / "home")
+    shares = sorted(
+        trial["metrics"]["update_share"]
+        for trial in result["trials"]
+        if trial["params"]["method"] == "align-skip"
+    )
+    assert result["synthetic"] and len(shares) >= 12
+    assert shares[0] < 0.05 and shares[-1] > 0.9 and any(0.2 < share < 0.7 for share in shares)
+    assert result["trials"][0]["domains"][-1]["AP50"] > 0.8
