@@ -69,7 +69,8 @@ class TrainingBatches:
         random = np.random.default_rng([self._settings.seed, 1, sample])
 
         original, (smallest, largest) = dataset.size(row), self._short_sides
-        resized = resized_size(*original, int(random.integers(smallest, largest, endpoint=True)))
+        short_side = int(random.integers(smallest, largest, endpoint=True))
+        resized = resized_size(original[0], original[1], short_side)
         height, width = map(min, resized, self._settings.crop or resized)
         extent = np.array(original[::-1], float)
         span = extent * (np.array([width, height]) / resized[::-1])

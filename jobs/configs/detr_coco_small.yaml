@@ -8,6 +8,6 @@ streams:
     domains: [gaussian_noise, contrast, pixelate, clean]
 run: {short_side: 384}
 search:
-  tau1: [30, inf]
+  tau1: [3, 30, inf]
   tau2: [1.5, 4]
 evenly_skip: [4]
