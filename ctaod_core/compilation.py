@@ -6,6 +6,7 @@ from typing import Generic, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -18,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 class CheckedCompile(Generic[Arguments, Result]):
-    """Runs a side-effect-free function compiled, unless its first call fails or disagrees.
+    """Runs a pure function of tensors compiled, until the first call with some shapes fails or disagrees.
 
     `probe` picks from the result a tensor that varies smoothly with rounding: region order does not.
     With `parameters`, the probe's gradient is compared too, which also compiles the backward pass.
@@ -35,28 +36,33 @@ class CheckedCompile(Generic[Arguments, Result]):
         self._plain = function
         self._probe = probe
         self._parameters = list(parameters)
-        self._chosen: Callable[Arguments, Result] | None = None if enabled else function
-
-    @property
-    def is_compiled(self) -> bool:
-        return self._chosen is not None and self._chosen is not self._plain
+        self.is_compiled = enabled
+        self._compiled: Callable[Arguments, Result] | None = None
+        self._checked: set[object] = set()
 
     def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        if self._chosen is None:
-            expected = self._evidence(self._plain(*args, **kwargs))
-            try:
-                compiled = torch.compile(self._plain)
-                found = self._evidence(compiled(*args, **kwargs))
-                for ours, theirs, tolerance in zip(
-                    found, expected, (VALUE_TOLERANCE, GRADIENT_TOLERANCE), strict=False
-                ):
-                    if not (ours - theirs).norm() <= tolerance * theirs.norm():
-                        raise ArithmeticError("its results differ from the plain step's")
-                self._chosen = compiled
-            except Exception as error:  # A missing toolchain or a compiler fault must not end the run.
-                log.warning("Not using the compiled step: %s", error)
-                self._chosen = self._plain
-        return self._chosen(*args, **kwargs)
+        if self.is_compiled:
+            # Another shape or gradient mode may get another graph.
+            signature = torch.is_grad_enabled(), *(tensor.shape for tensor in tree_leaves((args, kwargs)))
+            if signature not in self._checked:
+                self._checked.add(signature)
+                self.is_compiled = self._agrees(*args, **kwargs)
+        return (self._compiled if self._compiled and self.is_compiled else self._plain)(*args, **kwargs)
+
+    def _agrees(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> bool:
+        expected = self._evidence(self._plain(*args, **kwargs))
+        try:
+            self._compiled = self._compiled or torch.compile(self._plain)
+            found = self._evidence(self._compiled(*args, **kwargs))
+            for ours, theirs, tolerance in zip(
+                found, expected, (VALUE_TOLERANCE, GRADIENT_TOLERANCE), strict=False
+            ):
+                if not (ours - theirs).norm() <= tolerance * theirs.norm():
+                    raise ArithmeticError("its results differ from the plain step's")
+        except Exception as error:  # A missing toolchain or a compiler fault must not end the run.
+            log.warning("Not using the compiled step: %s", error)
+            return False
+        return True
 
     def _evidence(self, result: Result) -> list[Tensor]:
         value = self._probe(result).float()

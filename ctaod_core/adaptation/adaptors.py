@@ -14,6 +14,10 @@ from torch.nn import functional
 from ctaod_core.errors import InputError
 from ctaod_core.settings import Settings
 
+NO_BLOCKS = "this detector's backbone has no timm ResNet, Swin or ViT blocks to put adaptors on"
+_RESNET_BLOCKS = Bottleneck, BasicBlock
+_TRANSFORMER_BLOCKS = SwinTransformerBlock, TransformerBlock
+
 
 class AdaptorSettings(Settings):
     r: int = Field(32, ge=1)  # the hidden width is the input's over r, and at least 1
@@ -64,17 +68,21 @@ class _BesideMaps(nn.Module):
         return self.frozen(maps) + self.adaptor(cells.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
 
 
+def takes_adaptors(backbone: nn.Module) -> bool:
+    return any(isinstance(block, _RESNET_BLOCKS + _TRANSFORMER_BLOCKS) for block in backbone.modules())
+
+
 def attach_adaptors(backbone: nn.Module, settings: AdaptorSettings, seed: int) -> nn.ModuleList:
     """Rewires `backbone` in place, and returns the new modules."""
     generator = torch.Generator().manual_seed(seed)
     adaptors = nn.ModuleList()
     for block in list(backbone.modules()):
-        if isinstance(block, Bottleneck | BasicBlock):
+        if isinstance(block, _RESNET_BLOCKS):
             adaptors.append(_attach_to_resnet(block, settings, generator))
-        elif isinstance(block, SwinTransformerBlock | TransformerBlock):
+        elif isinstance(block, _TRANSFORMER_BLOCKS):
             adaptors.append(_attach_to_transformer(block, settings, generator))
     if not adaptors:
-        raise InputError("this detector's backbone has no timm ResNet, Swin or ViT blocks to put adaptors on")
+        raise InputError(NO_BLOCKS)
     return adaptors.to(next(backbone.parameters()).device)
 
 

@@ -11,7 +11,8 @@ from ctaod_core.adaptation.method import Method
 from ctaod_core.data.records import Detections
 from ctaod_core.data.streams import Segment, read_batches
 from ctaod_core.errors import InputError
-from ctaod_core.metrics.coco import Predictions, coco_scores
+from ctaod_core.metrics.coco import coco_scores
+from ctaod_core.metrics.predictions import Predictions
 from ctaod_core.progress import Advance, no_progress
 from ctaod_core.runtime import keep_freed_memory
 
@@ -22,7 +23,7 @@ class DomainResult:
     images: int
     seconds: float  # from encoded image to final boxes, updates included
     warmup_seconds: float
-    scores: dict[str, float]
+    scores: dict[str, float]  # empty for a domain without labelled objects
     predictions: Predictions
     steps: list[dict[str, float]]  # per batch: `updated` (0 or 1) and the method's signals
 
@@ -51,12 +52,12 @@ def run_stream(
             short_side or method.detector.short_side,
             pinned=runtime.device.type == "cuda",
         )
-        found, signals, warmup_seconds = [], [], 0.0
+        found, signals, warmup_seconds, reporting_seconds = [], [], 0.0, 0.0
         started = time.perf_counter()
         for batch in batches:
             images = batch.images.to(runtime.device)
             # Compiled code may compile again for a new shape; eager code needs one warm-up in all.
-            if not warm_shapes or (runtime.compiles and images.pixels.shape not in warm_shapes):
+            if not warm_shapes or (method.is_compiled and images.pixels.shape not in warm_shapes):
                 runtime.synchronize()
                 warmup_started = time.perf_counter()
                 method.warm_up(images)
@@ -68,10 +69,12 @@ def run_stream(
             detections = Detections._make(field.to("cpu", non_blocking=True) for field in step.detections)
             found.append((detections, batch.rows, batch.scales))
             signals.append({"updated": step.updated, **step.signals})
+            reporting_started = time.perf_counter()
             advance(len(batch.rows))
+            reporting_seconds += time.perf_counter() - reporting_started
         runtime.synchronize()
         predictions = Predictions.join([_in_original_pixels(*entry) for entry in found])
-        seconds = time.perf_counter() - started - warmup_seconds
+        seconds = time.perf_counter() - started - warmup_seconds - reporting_seconds
 
         steps = [{name: float(value) for name, value in step.items()} for step in signals]
         scores = coco_scores(segment.dataset, predictions)

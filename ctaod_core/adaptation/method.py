@@ -46,6 +46,10 @@ class Method(ABC):
             self._plain_predict, lambda found: found.scores[:, :10], enabled=context.runtime.compiles
         )
 
+    @property
+    def is_compiled(self) -> bool:
+        return self._predict.is_compiled
+
     def build_state(self, context: Context) -> nn.Module:
         return nn.Module()
 

@@ -23,6 +23,7 @@ class Schedule(nn.Module):
     def __init__(self, period: int | None) -> None:
         super().__init__()
         self._period = period
+        self.skips_in_advance = period != 1  # whether `may_update` is ever false
         self.register_buffer("batches", torch.tensor(0))
 
     def is_due(self) -> bool:
@@ -71,6 +72,7 @@ class OnDemand(Schedule):
     def __init__(self, settings: SkipSettings, gap: float) -> None:
         super().__init__(settings.forced_period)
         self._settings = settings
+        self.skips_in_advance = settings.while_skipping == "pause"
         self.gap = gap * settings.gap_factor
         self._floor = self.gap if settings.loss_ema == "floored" else 0.0
         self.register_buffer("loss_mean", torch.tensor(self._floor, dtype=torch.float64))

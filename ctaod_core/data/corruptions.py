@@ -3,7 +3,7 @@
 import numpy as np
 from PIL import Image
 
-from ctaod_core.data.images import decode, encode_losslessly
+from ctaod_core.data.images import encode_losslessly
 from ctaod_core.errors import InputError
 from ctaod_core.hashing import derive_seed
 
@@ -25,11 +25,10 @@ MIN_SIDE = 32
 _OWN_GENERATOR = {"impulse_noise", "glass_blur"}  # these ignore NumPy's global seed
 
 
-def corrupt(encoded: bytes, image_id: str, corruption: str, severity: int, seed: int) -> bytes:
+def corrupt(image: Image.Image, image_id: str, corruption: str, severity: int, seed: int) -> bytes:
     """The corrupted image as PNG. Not thread-safe: the library draws from NumPy's global generator."""
     import imagecorruptions
 
-    image = decode(encoded, f"image {image_id}")
     if min(image.size) < MIN_SIDE:
         raise InputError(f"image {image_id}: corruptions need sides of at least {MIN_SIDE} pixels")
     image_seed = derive_seed(seed, corruption, image_id)

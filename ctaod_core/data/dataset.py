@@ -2,9 +2,8 @@
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
-from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,19 +11,33 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
+from PIL import Image
 
-from ctaod_core.errors import InputError
+from ctaod_core.data.containers import read_member, require_image_sized
+from ctaod_core.data.files import reading
+from ctaod_core.data.images import decode
+from ctaod_core.errors import InputError, unknown_name
 
-ANY_CLASS = -1  # the label of an ignore region that applies to every class
+ANY_CLASS = -1  # after relabelling: an ignore region that applies to every class
 
 _BOX = pa.list_(pa.float64(), 4)
 OBJECT = pa.struct(
-    [("xyxy", _BOX), ("visible", _BOX), ("label", pa.int64()), ("ignore", pa.bool_()), ("area", pa.float64())]
+    [
+        ("xyxy", _BOX),
+        ("visible", _BOX),  # the whole box, where the format has no visible one
+        ("label", pa.int64()),
+        ("ignore", pa.bool_()),
+        ("crowd", pa.bool_()),  # an ignored region, not one ignored individual
+        ("area", pa.float64()),
+        ("visibility", pa.float64()),  # the share that nothing hides
+        ("truncation", pa.float64()),  # the share outside the image
+    ]
 )
 SCHEMA = pa.schema(
     [
         ("id", pa.string()),
         ("path", pa.string()),
+        ("member", pa.string()),  # the image's place inside `path`, if that is an archive or a video
         ("encoded", pa.large_binary()),  # the image itself, where it has no file
         ("width", pa.int64()),  # null until indexed, where the format gives no size
         ("height", pa.int64()),
@@ -33,8 +46,6 @@ SCHEMA = pa.schema(
         ("objects", pa.list_(OBJECT)),
     ]
 )
-
-Box = Sequence[float]
 
 
 class Objects(NamedTuple):
@@ -45,10 +56,13 @@ class Objects(NamedTuple):
     visible: NDArray[np.float64]
     label: NDArray[np.int64]
     ignore: NDArray[np.bool_]
+    crowd: NDArray[np.bool_]
     area: NDArray[np.float64]
+    visibility: NDArray[np.float64]
+    truncation: NDArray[np.float64]
 
     def select(self, index: slice | NDArray[Any]) -> "Objects":
-        return Objects._make(field[index] for field in self)
+        return Objects._make(column[index] for column in self)
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +72,14 @@ class Dataset:
     name: str
     classes: tuple[str, ...]
     table: pa.Table
+    # Classes that only mark what to ignore: for one other class, or with None for all.
+    ignore_classes: Mapping[str, str | None] = field(default_factory=dict)
+    category_ids: Mapping[str, str] = field(default_factory=dict)  # the class behind each id in results files
+    format: str = ""
+    labelled: bool = True
     synthetic: bool = False
+    # Relative boxes whose image is absent: they are shares of its size, not pixels.
+    unscaled: bool = False
 
     def __len__(self) -> int:
         return int(self.table.num_rows)
@@ -66,13 +87,13 @@ class Dataset:
     @cached_property
     def objects(self) -> Objects:
         lists = self.table["objects"].combine_chunks()
-        flat = lists.flatten()
-        image = np.repeat(np.arange(len(self)), pc.list_value_length(lists).to_numpy())
-        xyxy, visible = (flat.field(name).flatten().to_numpy().reshape(-1, 4) for name in ("xyxy", "visible"))
-        label, ignore, area = (
-            flat.field(name).to_numpy(zero_copy_only=False) for name in ("label", "ignore", "area")
-        )
-        return Objects(image, xyxy, visible, label, ignore, area)
+        columns = [
+            column.flatten().to_numpy().reshape(-1, 4)
+            if column.type == _BOX
+            else column.to_numpy(zero_copy_only=False)
+            for column in lists.flatten().flatten()
+        ]
+        return Objects(np.repeat(np.arange(len(self)), pc.list_value_length(lists).to_numpy()), *columns)
 
     def objects_of(self, row: int) -> Objects:
         start, stop = np.searchsorted(self.objects.image, [row, row + 1])
@@ -85,73 +106,77 @@ class Dataset:
         """Height and width."""
         return self.value("height", row), self.value("width", row)
 
+    def image_name(self, row: int) -> str:
+        return ": ".join(filter(None, (self.value("path", row), self.value("member", row))))
+
     def encoded(self, row: int) -> bytes:
         embedded: bytes | None = self.value("encoded", row)
         if embedded is not None:
             return embedded
-        path = self.value("path", row)
-        try:
-            return Path(path).read_bytes()
-        except OSError as error:
-            raise InputError(f"{path}: cannot read this image of {self.name}: {error.strerror}") from error
+        if (member := self.value("member", row)) is not None:
+            return read_member(self.value("path", row), member)
+        with reading(path := Path(self.value("path", row))):
+            require_image_sized(path.stat().st_size)
+            return path.read_bytes()
+
+    def image(self, row: int, encoded: bytes | None = None) -> Image.Image:
+        """The row's image, or `encoded` in its place, turned as its boxes expect."""
+        return decode(self.encoded(row) if encoded is None else encoded, self.image_name(row), self.size(row))
 
     def take(self, rows: Iterable[int]) -> "Dataset":
         return replace(self, table=self.table.take(pa.array(rows, pa.int64())))
 
+    def where(self, wanted: Mapping[str, Sequence[str]]) -> "Dataset":
+        """The frames that have, for each attribute, one of its values."""
+        keep = np.ones(len(self), bool)
+        attributes = self.table["attributes"].combine_chunks()
+        for name, values in wanted.items():
+            column = pc.utf8_lower(pc.map_lookup(attributes, name.lower(), "first"))
+            if not (known := set(column.drop_null().unique().to_pylist())):
+                raise InputError(
+                    f"{self.name}: {unknown_name('attribute', name, attributes.keys.unique().to_pylist())}"
+                )
+            for value in values:
+                if value.lower() not in known:
+                    raise InputError(f"{self.name}: {unknown_name(name, value, known)}")
+            keep &= pc.is_in(column, pa.array([value.lower() for value in values])).to_numpy(
+                zero_copy_only=False
+            )
+        if not keep.any():
+            raise InputError(f"{self.name}: no frame has all of the attributes in `where`")
+        return self.take(np.flatnonzero(keep))
+
     def with_columns(self, **columns: Any) -> "Dataset":
         table = self.table
         for name, values in columns.items():
-            field = SCHEMA.field(name)
-            table = table.set_column(SCHEMA.get_field_index(name), field, pa.array(values, field.type))
+            column = (
+                values if isinstance(values, pa.ChunkedArray) else pa.array(values, SCHEMA.field(name).type)
+            )
+            table = table.set_column(SCHEMA.get_field_index(name), SCHEMA.field(name), column)
         return replace(self, table=table)
 
-    def with_objects(self, objects: Objects, classes: Sequence[str]) -> "Dataset":
-        boxes = [pa.FixedSizeListArray.from_arrays(box.ravel(), 4) for box in (objects.xyxy, objects.visible)]
-        flat = pa.StructArray.from_arrays(
-            [*boxes, objects.label, objects.ignore, objects.area], fields=list(OBJECT)
-        )
+    def with_objects(self, objects: Objects) -> "Dataset":
+        columns = [
+            pa.FixedSizeListArray.from_arrays(column.ravel(), 4) if column.ndim == 2 else column
+            for column in objects[1:]
+        ]
         offsets = np.searchsorted(objects.image, np.arange(len(self) + 1)).astype(np.int32)
-        changed = self.with_columns(objects=pa.ListArray.from_arrays(offsets, flat))
-        return replace(changed, classes=tuple(classes))
+        flat = pa.StructArray.from_arrays(columns, fields=list(OBJECT))
+        return self.with_columns(objects=pa.ListArray.from_arrays(offsets, flat))
 
     def to_table(self) -> pa.Table:
         """A table that `from_table` turns back into this dataset."""
-        about = {"name": self.name, "classes": self.classes, "synthetic": self.synthetic}
+        about = {each.name: getattr(self, each.name) for each in fields(self) if each.name != "table"}
         return self.table.replace_schema_metadata({"ctaod": json.dumps(about)})
 
     @classmethod
     def from_table(cls, table: pa.Table) -> "Dataset":
         about = json.loads(table.schema.metadata[b"ctaod"])
-        return cls(about["name"], tuple(about["classes"]), table.cast(SCHEMA), about["synthetic"])
-
-
-def object_record(
-    xyxy: Box, label: int, *, ignore: bool = False, area: float | None = None, visible: Box | None = None
-) -> dict[str, Any]:
-    left, top, right, bottom = xyxy
-    if not (0 <= right - left < np.inf and 0 <= bottom - top < np.inf):
-        raise ValueError(f"its box (x1, y1, x2, y2) = {tuple(xyxy)} is not finite or has a negative size")
-    area = (right - left) * (bottom - top) if area is None else area
-    return {"xyxy": xyxy, "visible": visible or xyxy, "label": label, "ignore": ignore, "area": area}
-
-
-def build_dataset(
-    name: str, classes: Iterable[str], images: Iterable[Mapping[str, Any]], *, synthetic: bool = False
-) -> Dataset:
-    """`images` are rows of `SCHEMA`; missing columns become null."""
-    rows = list(images)
-    if not rows:
-        raise InputError(f"{name}: the dataset is empty: it lists no images")
-    numeric = all(row["id"].isdecimal() for row in rows)
-    rows.sort(key=lambda row: int(row["id"]) if numeric else row["id"])
-    for first, second in pairwise(rows):
-        if first["id"] == second["id"]:
-            raise InputError(f"{name}: two images have the id '{first['id']}'")
-    return Dataset(name, tuple(classes), pa.Table.from_pylist(rows, SCHEMA), synthetic)
+        return cls(**{**about, "classes": tuple(about["classes"])}, table=table.cast(SCHEMA))
 
 
 def concatenate(datasets: Sequence[Dataset]) -> Dataset:
     """The datasets must have the same classes."""
     name = " + ".join(dataset.name for dataset in datasets)
     table = pa.concat_tables([dataset.table for dataset in datasets])
-    return Dataset(name, datasets[0].classes, table, any(dataset.synthetic for dataset in datasets))
+    return Dataset(name, datasets[0].classes, table, synthetic=any(dataset.synthetic for dataset in datasets))

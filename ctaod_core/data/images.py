@@ -3,6 +3,7 @@
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
@@ -15,32 +16,56 @@ _QUARTER_TURNS = {5, 6, 7, 8}  # EXIF orientations that swap width and height
 
 
 @contextmanager
-def _opened(encoded: bytes, name: str) -> Iterator[Image.Image]:
+def opened(source: bytes | Path, name: str) -> Iterator[Image.Image]:
     try:
-        image = Image.open(io.BytesIO(encoded), formats=_FORMATS)
-        if image.width * image.height > MAX_PIXELS:
-            raise ValueError(f"{image.width}x{image.height} is over the limit of {MAX_PIXELS:,} pixels")
-        yield image
+        with source.open("rb") if isinstance(source, Path) else io.BytesIO(source) as file:
+            image = Image.open(file, formats=_FORMATS)
+            if image.width * image.height > MAX_PIXELS:
+                raise ValueError(f"{image.width}x{image.height} is over the limit of {MAX_PIXELS:,} pixels")
+            yield image
+    except InputError:
+        raise
     except Image.UnidentifiedImageError:
         raise InputError(f"{name}: not an image in any of these formats: {', '.join(_FORMATS)}") from None
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise InputError(f"{name}: cannot decode this image: {error}") from error
 
 
-def checked_size(encoded: bytes, name: str) -> tuple[int, int]:
-    """Height and width as displayed. Reads all the data, so that a truncated file is found now."""
-    with _opened(encoded, name) as image:
-        width, height = image.size
+def _is_turned(image: Image.Image) -> bool:
+    # Asking a PNG for metadata that it has not shown yet would decode all of it.
+    return (image.format != "PNG" or "exif" in image.info) and (
+        image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
+    )
+
+
+def _upright_size(image: Image.Image) -> tuple[int, int]:
+    # Pillow reports a TIFF's size upright already.
+    return image.size if _is_turned(image) and image.format != "TIFF" else image.size[::-1]
+
+
+def file_size(path: Path) -> tuple[int, int]:
+    """Height and width as displayed, from the header alone."""
+    with opened(path, str(path)) as image:
+        return _upright_size(image)
+
+
+def checked_size(encoded: bytes, name: str) -> tuple[int, int, bool]:
+    """Height and width as displayed, and whether it is stored on its side. Finds a truncated file."""
+    with opened(encoded, name) as image:
+        height, width = _upright_size(image)
+        turned = (width, height) != image.size
         image.draft(None, (1, 1))  # JPEG only: decode at an eighth of the size
         image.load()
-        turned = image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
-    return (width, height) if turned else (height, width)
+    return height, width, turned
 
 
-def decode(encoded: bytes, name: str) -> Image.Image:
-    """An upright 8-bit RGB image."""
-    with _opened(encoded, name) as image:
-        ImageOps.exif_transpose(image, in_place=True)
+def decode(encoded: bytes, name: str, size: tuple[int, int] | None = None) -> Image.Image:
+    """An 8-bit RGB image: upright, unless the annotated height and width are those of the stored pixels."""
+    with opened(encoded, name) as image:
+        as_stored = size == image.size[::-1] != _upright_size(image)
+        if not as_stored and (image.format != "PNG" or "exif" in image.info):
+            ImageOps.exif_transpose(image, in_place=True)
+        image.load()
         if image.mode.startswith("I"):  # 16-bit grey, which Pillow's own conversion would clip to white
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
         return image if image.mode == "RGB" else image.convert("RGB")

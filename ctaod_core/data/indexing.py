@@ -2,67 +2,94 @@
 
 import hashlib
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from typing import Any
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from ctaod_core.data.dataset import Dataset
+from ctaod_core.data.files import signature
 from ctaod_core.data.images import checked_size
 from ctaod_core.errors import InputError
 from ctaod_core.hashing import content_key
 from ctaod_core.progress import Advance, no_progress
 
+_SCAN = pa.schema(
+    [("height", pa.int64()), ("width", pa.int64()), ("turned", pa.bool_()), ("digest", pa.string())]
+)
+
+
+def missing_files(dataset: Dataset) -> list[str]:
+    paths = dataset.table["path"].filter(dataset.table["encoded"].is_null()).to_pylist()
+    return [path for path in paths if not signature(path)]
+
 
 def files_key(dataset: Dataset) -> str:
     """Changes when any image file does, without reading one. Fails if images are missing."""
-    facts: list[object] = []
-    missing = []
-    for path, digest in zip(*dataset.table.select(["path", "digest"]).to_pydict().values(), strict=True):
-        if digest is not None:
-            facts.append(digest)
-            continue
-        try:
-            status = Path(path).stat()
-            facts.append((path, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
-        except OSError:
-            missing.append(path)
-    if missing:
+    paths, members, digests = (dataset.table[name].to_pylist() for name in ("path", "member", "digest"))
+    versions = [digest or signature(path) for path, digest in zip(paths, digests, strict=True)]
+    if not all(versions):
+        missing = missing_files(dataset)
         raise InputError(
             f"{dataset.name}: {len(missing)} of {len(dataset)} images are missing, such as {missing[0]}; "
             "restore them, or name the folder that holds them with the dataset's `images` setting"
         )
-    return content_key(facts)
+    return content_key(paths, members, versions)
+
+
+def scan_image(dataset: Dataset, row: int) -> dict[str, Any]:
+    if digest := dataset.value("digest", row):
+        return {
+            "height": dataset.value("height", row),
+            "width": dataset.value("width", row),
+            "turned": False,
+            "digest": digest,
+        }
+    encoded = dataset.encoded(row)
+    height, width, turned = checked_size(encoded, dataset.image_name(row))
+    return {
+        "height": height,
+        "width": width,
+        "turned": turned,
+        "digest": hashlib.sha256(encoded).hexdigest()[:32],
+    }
 
 
 def scan_images(dataset: Dataset, advance: Advance = no_progress) -> pa.Table:
-    """Height, width and digest of each image."""
-
-    def scan(row: int) -> dict[str, int | str]:
-        encoded = dataset.encoded(row)
-        height, width = checked_size(encoded, dataset.value("path", row))
-        advance(1)
-        return {"height": height, "width": width, "digest": hashlib.sha256(encoded).hexdigest()[:32]}
-
+    """Size and digest of each image."""
+    rows = []
     with ThreadPoolExecutor() as pool:
-        return pa.Table.from_pylist(list(pool.map(scan, range(len(dataset)))))
+        for scan in pool.map(lambda row: scan_image(dataset, row), range(len(dataset))):
+            rows.append(scan)
+            advance(1)
+    return pa.Table.from_pylist(rows, _SCAN)
 
 
 def index_dataset(dataset: Dataset, scan: pa.Table | None = None) -> Dataset:
     """The dataset with sizes and digests filled in, from `scan_images` or a cached result of it."""
-    columns = (scan_images(dataset) if scan is None else scan).to_pydict()
-    declared = zip(dataset.table["width"].to_pylist(), dataset.table["height"].to_pylist(), strict=True)
-    for row, (width, height) in enumerate(declared):
-        found = columns["width"][row], columns["height"][row]
-        if width and height and (width, height) != found:
-            raise InputError(
-                f"{dataset.value('path', row)}: the image is {found[0]}x{found[1]}, but {dataset.name} "
-                f"says {width}x{height}, so its boxes would not fit; use the images that were annotated"
-            )
-    return dataset.with_columns(**columns)
+    scan = scan_images(dataset) if scan is None else scan
+    sides = ("width", "height")
+    found = np.stack([scan[side].to_numpy() for side in sides], 1)
+    declared = np.stack([pc.coalesce(dataset.table[side], scan[side]).to_numpy() for side in sides], 1)
+    # A photo with an EXIF rotation may have been annotated as it is stored: the declared size tells.
+    as_stored = scan["turned"].to_numpy() & (declared == found[:, ::-1]).all(1)
+    for row in np.flatnonzero((declared != found).any(1) & ~as_stored)[:1]:
+        raise InputError(
+            f"{dataset.image_name(row)}: the image is {found[row, 0]}x{found[row, 1]}, but {dataset.name} says "
+            f"{declared[row, 0]}x{declared[row, 1]}, so its boxes would not fit; use the images that were annotated"
+        )
+    return dataset.with_columns(width=declared[:, 0], height=declared[:, 1], digest=scan["digest"])
+
+
+def images_key(dataset: Dataset) -> str:
+    """A hash of an indexed dataset's images, wherever they lie."""
+    return content_key(dataset.table.select(["id", "digest", "width"]).to_pydict())
 
 
 def dataset_key(dataset: Dataset) -> str:
-    """A hash of an indexed dataset's images and annotations, wherever they lie."""
-    annotations = hashlib.sha256(b"".join(field.tobytes() for field in dataset.objects)).hexdigest()
-    images = dataset.table.select(["id", "digest"]).to_pydict()
-    return content_key(dataset.classes, images, annotations)
+    """A hash of an indexed dataset's images and annotations."""
+    annotations = hashlib.sha256()
+    for column in dataset.objects:
+        annotations.update(column.tobytes())
+    return content_key(dataset.classes, dataset.labelled, images_key(dataset), annotations.hexdigest())

@@ -1,46 +1,74 @@
 """Opening a dataset by its root or its annotation file, in any known format."""
 
 import os
-import re
+from dataclasses import replace
 from pathlib import Path
 
-from ctaod_core.data.annotation_files import reading
 from ctaod_core.data.dataset import Dataset
-from ctaod_core.data.formats import FORMATS
+from ctaod_core.data.files import reading, suffix_of
+from ctaod_core.data.formats import FORMATS, Request
+from ctaod_core.data.layout import Tree, words
 from ctaod_core.errors import InputError
 
-_SPLIT_WORD = re.compile(r"(?<![a-z])(train|val|test)(?:ing|id|idation)?(?![a-z])")
+_SPLITS = {"train", "val", "test"}
 
 
 def read_dataset(
     path: str | Path, *, split: str = "val", format: str | None = None, images: str | Path | None = None
 ) -> Dataset:
-    """`split` chooses among the annotation files under a root, by a part of their path."""
-    root = Path(os.path.abspath(path))  # noqa: PTH100 - links stay unresolved: images lie beside the link
+    """`split` chooses among the annotations under a root, by words of their path or by a split list."""
+    root = _absolute(path)
+    format, found = _recognise(root, format)
+    return _read(format, _choose(root, found, split), images, split)
+
+
+def read_all(
+    path: str | Path, *, format: str | None = None, images: str | Path | None = None
+) -> list[Dataset]:
+    """Everything under `path`: a dataset for each annotation file or folder."""
+    format, found = _recognise(_absolute(path), format)
+    return [_read(format, annotations, images, None) for annotations in found]
+
+
+def _absolute(path: str | Path) -> Path:
+    # Links stay unresolved, since the images lie beside the link.
+    return Path(os.path.abspath(Path(path).expanduser()))  # noqa: PTH100
+
+
+def _recognise(root: Path, format: str | None) -> tuple[str, list[Path]]:
     if not root.exists():
         raise InputError(f"{root}: no such dataset; give its root folder or its annotation file")
-    names = [format] if format else FORMATS.names()
+    names = [format.lower()] if format else sorted(FORMATS.names(), key=lambda name: FORMATS[name].rank)
+    readers = {name: FORMATS[name]() for name in names}
     with reading(root):
-        for name in names:
-            reader = FORMATS[name]()
-            if found := reader.locate(root):
-                annotations = _choose(root, found, split)
-                with reading(annotations):
-                    return reader.read(annotations, Path(images).absolute() if images else None)
-    if root.is_dir() and not any(root.iterdir()):
-        raise InputError(f"{root}: the dataset is empty: the folder holds no files")
-    raise InputError(f"{root}: found no annotations in any of these formats: {', '.join(names)}")
+        if not (tree := Tree(root)):
+            raise InputError(f"{root}: the dataset is empty: the folder holds no files")
+        for name, reader in readers.items():
+            if found := reader.locate(tree):
+                return name, found
+    if format:
+        return names[0], [root]
+    if root.is_file() and suffix_of(root.name) == ".json":
+        return "coco", [root]  # whose reader will say what is wrong with it
+    raise InputError(f"{root}: found nothing in a known format; name one of: {', '.join(sorted(names))}")
 
 
 def _choose(root: Path, found: list[Path], split: str) -> Path:
-    names = {path: path.relative_to(root).as_posix().lower() for path in found}
-    matching = [path for path, name in names.items() if split.lower() in name]
+    named = {path: words(path.relative_to(root).as_posix()) for path in found}
+    matching = [path for path, own in named.items() if words(split) <= own]
     if len(matching) == 1:
         return matching[0]
     # A lone file of another split is not taken: a source must not silently be the target.
-    if len(found) == 1 and not (found[0].is_file() and _SPLIT_WORD.search(names[found[0]])):
+    # KITTI's `training` is no split in that sense: it is all that has labels.
+    if len(found) == 1 and (not named[found[0]] & _SPLITS or found[0].name == "label_2"):
         return found[0]
     raise InputError(
         f"{root}: {'several' if matching else 'none'} of its annotations match the split '{split}'; "
-        f"give one of these as the path: {', '.join(str(path) for path in matching or found)}"
+        f"give one of these as the path: {', '.join(str(path) for path in (matching or found)[:12])}"
     )
+
+
+def _read(format: str, annotations: Path, images: str | Path | None, split: str | None) -> Dataset:
+    with reading(annotations):
+        dataset = FORMATS[format]().read(Request(annotations, _absolute(images) if images else None, split))
+    return replace(dataset, format=format)

@@ -11,7 +11,7 @@ from PIL import Image
 from ctaod_core.data.batching import in_groups, pad_images, prefetch
 from ctaod_core.data.corruptions import corrupt
 from ctaod_core.data.dataset import Dataset
-from ctaod_core.data.images import decode, resized_size
+from ctaod_core.data.images import resized_size
 from ctaod_core.data.records import Images
 
 
@@ -38,7 +38,7 @@ class Batch(NamedTuple):
 def corrupted_segment(dataset: Dataset, corruption: str, severity: int = 5, seed: int = 0) -> Segment:
     """A segment that is corrupted now and held in memory."""
     encoded = [
-        corrupt(dataset.encoded(row), dataset.value("id", row), corruption, severity, seed)
+        corrupt(dataset.image(row), dataset.value("id", row), corruption, severity, seed)
         for row in range(len(dataset))
     ]
     return Segment(corruption, dataset, lambda: encoded)
@@ -50,7 +50,7 @@ def read_batches(
     def prepare(group: list[tuple[int, bytes]]) -> Batch:
         resized, scales = [], []
         for row, encoded in group:
-            image = decode(encoded, segment.dataset.value("path", row))
+            image = segment.dataset.image(row, encoded)
             height, width = resized_size(image.height, image.width, short_side)
             resized.append(image.resize((width, height), Image.Resampling.BILINEAR))
             scales.append([width / image.width, height / image.height] * 2)

@@ -65,9 +65,12 @@ class Backbone(nn.Module):
             options = {**options, "strict_img_size": False, "always_partition": True, "drop_path_rate": 0.0}
         if pretrained:
             options = {**options, "pretrained_cfg_overlay": {"file": pretrained_file(name)}}
-        body: Any = timm.create_model(
-            model, pretrained=pretrained, features_only=True, out_indices=(-4, -3, -2, -1), **options
-        )
+        try:
+            body: Any = timm.create_model(
+                model, pretrained=pretrained, features_only=True, out_indices=(-4, -3, -2, -1), **options
+            )
+        except (RuntimeError, IndexError, AssertionError) as error:
+            raise InputError(f"backbone '{name}' gives no four feature maps: {error}") from error
         self.body: Any = body
         if tuple(body.feature_info.reduction()) != STAGE_STRIDES:
             raise InputError(f"backbone '{name}' has no stages of strides {STAGE_STRIDES}")

@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from ctaod_core.data.dataset import Dataset
 from ctaod_core.hashing import derive_seed
-from ctaod_core.metrics.coco import Predictions, match
+from ctaod_core.metrics.coco import match
+from ctaod_core.metrics.predictions import Predictions
 
 _RECALLS = np.linspace(0, 1, 101)
 

@@ -1,34 +1,20 @@
 """COCO average precision. hotcoco computes it; the tests hold it equal to pycocotools."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ctaod_core.data.dataset import ANY_CLASS, Dataset
+from ctaod_core.metrics.overlap import overlaps
+from ctaod_core.metrics.predictions import Predictions, to_xywh
+
+_IOU_50, _IOU_75 = 0, 5  # among the ten thresholds
+_SIZES = {"s": 1, "m": 2, "l": 3}
 
 
-class Predictions(NamedTuple):
-    """Detections on a dataset as flat arrays, in pixels of the original images."""
-
-    image: NDArray[np.int64]  # row of the dataset
-    xyxy: NDArray[np.float32]
-    label: NDArray[np.int64]  # index into the dataset's classes
-    score: NDArray[np.float32]
-
-    @classmethod
-    def join(cls, parts: Sequence["Predictions"]) -> "Predictions":
-        return cls._make(np.concatenate(fields) for fields in zip(*parts, strict=True))
-
-
-def _xywh(xyxy: NDArray[Any]) -> NDArray[np.float64]:
-    xyxy = xyxy.astype(np.float64)
-    return np.hstack([xyxy[:, :2], xyxy[:, 2:] - xyxy[:, :2]])
-
-
-def match(dataset: Dataset, predictions: Predictions) -> Any:
-    """A `COCOeval` over boxes of all sizes, after matching. Image and class ids are indices plus one."""
+def match(dataset: Dataset, predictions: Predictions, *, by_size: bool = False) -> Any:
+    """A `COCOeval` after matching. Image and class ids are indices plus one."""
     import hotcoco
 
     objects = dataset.objects
@@ -43,26 +29,37 @@ def match(dataset: Dataset, predictions: Predictions) -> Any:
         [{"id": label + 1, "name": str(label)} for label in range(len(dataset.classes))],
         objects.image + 1,
         labels + 1,
-        _xywh(objects.xyxy),
+        to_xywh(objects.xyxy),
         area=objects.area,
         iscrowd=objects.ignore,
     )
-    rows = np.column_stack(
-        [predictions.image + 1, _xywh(predictions.xyxy), predictions.score, predictions.label + 1]
+    image, xyxy, label, score = predictions
+    evaluation = hotcoco.COCOeval(
+        truth, truth.load_res(np.column_stack([image + 1, to_xywh(xyxy), score, label + 1])), "bbox"
     )
-    evaluation = hotcoco.COCOeval(truth, truth.load_res(rows), "bbox")
-    parameters = evaluation.params
-    parameters.area_rng, parameters.area_rng_lbl, parameters.max_dets = [[0, 1e10]], ["all"], [100]
-    evaluation.params = parameters
+    if not by_size:
+        parameters = evaluation.params
+        parameters.area_rng, parameters.area_rng_lbl, parameters.max_dets = [[0, 1e10]], ["all"], [100]
+        evaluation.params = parameters
     evaluation.evaluate()
     return evaluation
 
 
-def coco_scores(dataset: Dataset, predictions: Predictions) -> dict[str, float]:
-    """`mAP` (IoU 0.50 to 0.95), `AP50`, and `AP50/<class>`, over the classes that have objects."""
-    evaluation = match(dataset, predictions)
+def _accumulated(
+    dataset: Dataset, predictions: Predictions, *, by_size: bool
+) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Precision (thresholds, recalls, classes, sizes, caps) and recall (thresholds, classes, sizes, caps)."""
+    evaluation = match(dataset, predictions, by_size=by_size)
     evaluation.accumulate()
-    precision = np.asarray(evaluation.eval["precision"])[..., 0, 0]  # (IoU thresholds, recalls, classes)
+    curves = evaluation.eval
+    return np.asarray(curves["precision"]), np.asarray(curves["recall"])
+
+
+def coco_scores(dataset: Dataset, predictions: Predictions) -> dict[str, float]:
+    """`mAP` (IoU 0.50 to 0.95), `AP50` and `AP50/<class>`, over the classes that have objects; else empty."""
+    if dataset.objects.ignore.all():
+        return {}
+    precision = _accumulated(dataset, predictions, by_size=False)[0][..., 0, 0]
     scored = np.flatnonzero(precision[0, 0] >= 0)
     per_class = {f"AP50/{dataset.classes[label]}": float(precision[0, :, label].mean()) for label in scored}
     return {
@@ -70,3 +67,37 @@ def coco_scores(dataset: Dataset, predictions: Predictions) -> dict[str, float]:
         "AP50": float(precision[0][:, scored].mean()),
         **per_class,
     }
+
+
+def coco_summary(dataset: Dataset, predictions: Predictions) -> dict[str, Any]:
+    """COCO's twelve numbers, and under `classes` the same for each class. None where there are no objects."""
+    precision, recall = _accumulated(dataset, predictions, by_size=True)
+
+    def twelve(classes: slice) -> dict[str, float | None]:
+        own_precision, own_recall = precision[:, :, classes, :, -1], recall[:, classes]
+        parts = {
+            "mAP": own_precision[..., 0],
+            "AP50": own_precision[_IOU_50, ..., 0],
+            "AP75": own_precision[_IOU_75, ..., 0],
+            **{f"AP{name}": own_precision[..., size] for name, size in _SIZES.items()},
+            **{f"AR{cap}": own_recall[..., 0, index] for index, cap in enumerate((1, 10, 100))},
+            **{f"AR{name}": own_recall[..., size, -1] for name, size in _SIZES.items()},
+        }
+        return {
+            name: float(part[part >= 0].mean()) if (part >= 0).any() else None for name, part in parts.items()
+        }
+
+    classes = {name: twelve(slice(label, label + 1)) for label, name in enumerate(dataset.classes)}
+    return {**twelve(slice(None)), "classes": classes}
+
+
+def without_ignored_areas(dataset: Dataset, predictions: Predictions) -> tuple[Dataset, Predictions]:
+    """WIDER Pedestrian's rule: boxes of either kind go if ignore regions cover over half of them in sum."""
+    regions, objects = (dataset.objects.select(dataset.objects.ignore == flag) for flag in (True, False))
+
+    def clear(xyxy: NDArray[Any], image: NDArray[np.int64]) -> NDArray[np.bool_]:
+        pairs = overlaps(xyxy, image, regions.xyxy, regions.image)
+        return np.bincount(pairs.first, pairs.share, len(image)) <= 0.5
+
+    kept = dataset.with_objects(objects.select(clear(objects.xyxy, objects.image)))
+    return kept, predictions.select(clear(predictions.xyxy, predictions.image))

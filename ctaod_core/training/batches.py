@@ -13,7 +13,7 @@ from PIL import Image, ImageOps
 
 from ctaod_core.data.batching import canvas_for, pad_images, pad_targets
 from ctaod_core.data.dataset import Dataset, Objects
-from ctaod_core.data.images import decode, resized_size
+from ctaod_core.data.images import resized_size
 from ctaod_core.data.records import Images, Targets
 from ctaod_core.training.settings import TrainingSettings
 
@@ -88,7 +88,7 @@ class TrainingBatches:
 
 
 def _render(view: _View) -> Image.Image:
-    image = decode(view.dataset.encoded(view.row), view.dataset.value("path", view.row))
+    image = view.dataset.image(view.row)
     left, top, right, bottom = view.window
     image = image.resize(view.size[::-1], Image.Resampling.BILINEAR, (left, top, right, bottom))
     return ImageOps.mirror(image) if view.flip else image

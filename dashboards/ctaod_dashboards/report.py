@@ -18,7 +18,9 @@ def render_report(summary: Mapping[str, Any]) -> str:
     if summary["synthetic"]:
         parts.append(SYNTHETIC_NOTE)
     machines = {
-        f"{trial['run']['hardware']}, {trial['run']['precision']}" for trial in trials if "run" in trial
+        ", ".join(trial["run"][key] for key in ("hardware", "precision", "step"))
+        for trial in trials
+        if "run" in trial
     }
     if machines:
         parts.append(
@@ -52,15 +54,13 @@ def _costs(setting: Setting) -> list[str]:
 
 def _stream_table(settings: Sequence[Setting]) -> str:
     names = [domain["name"] for domain in settings[0].trials[0]["domains"]]
+
+    def score(setting: Setting, position: int) -> str:
+        scores = [trial["domains"][position]["mAP"] for trial in setting.trials]
+        return percent(None if None in scores else fmean(scores))
+
     rows = [
-        [
-            setting.label,
-            *(
-                percent(fmean(trial["domains"][index]["mAP"] for trial in setting.trials))
-                for index in range(len(names))
-            ),
-            *_costs(setting),
-        ]
+        [setting.label, *(score(setting, position) for position in range(len(names))), *_costs(setting)]
         for setting in settings
     ]
     return table(["Setting", *names, *_COST_HEADER], rows)

@@ -1,15 +1,24 @@
 """Markdown tables, aligned so that they read well in a terminal too."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 
-def percent(fraction: float) -> str:
-    return f"{100 * fraction:.1f}"
+def percent(fraction: float | None, decimals: int = 1) -> str:
+    return "undefined" if fraction is None else f"{100 * fraction:.{decimals}f}"
+
+
+def _cell(text: str) -> str:
+    """Class names come from users' files, and must steer neither Markdown nor the terminal."""
+    return re.sub(
+        r"([\\|<\[`])", r"\\\1", "".join(letter if letter.isprintable() else " " for letter in text)
+    )
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     """The first column is text, the others are numbers."""
+    header, *rows = ([_cell(text) for text in cells] for cells in (header, *rows))
     widths = [max(3, *map(len, column)) for column in zip(header, *rows, strict=True)]
     rule = ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])]
 
@@ -28,9 +37,9 @@ def domain_table(domains: Sequence[Mapping[str, Any]]) -> str:
         [
             domain["name"],
             str(domain["images"]),
-            *(percent(domain[score]) if score in domain else "-" for score in scores),
+            *(percent(domain.get(score)) for score in scores),
             f"{domain['backward_steps']}/{domain['forward_steps']}",
         ]
         for domain in domains
     ]
-    return table(["Domain", "Images", *(score.replace("|", "/") for score in scores), "Updates"], rows)
+    return table(["Domain", "Images", *scores, "Updates"], rows)

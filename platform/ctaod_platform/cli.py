@@ -63,8 +63,61 @@ def _parser() -> argparse.ArgumentParser:
     adapt.add_argument("--limit", type=int, metavar="N", help="only the first N images of each domain")
     adapt.add_argument("--short-side", type=int, metavar="PX", help="default: the detector's own")
 
+    adapt.add_argument(
+        "--output", type=Path, metavar="FOLDER", help="write each domain's detections as COCO results"
+    )
+
+    dataset = argparse.ArgumentParser(add_help=False, parents=[as_json])
+    dataset.add_argument("--format", metavar="NAME", help="from `ctaod list formats` (default: recognised)")
+    dataset.add_argument("--images", metavar="PATH", help="the image folder, where the layout does not tell")
+    inspect = commands.add_parser("inspect", parents=[dataset], help="show what a dataset holds")
+    inspect.add_argument("path", help="a dataset's root or annotation file; its images may be absent")
+    inspect.add_argument("--split", help="only this split (default: all that is there)")
+    inspect.add_argument("--sheet", type=Path, metavar="FILE.png", help="draw a contact sheet with boxes")
+    inspect.add_argument("--all-images", action="store_true", help="open every image, not a sample")
+
+    score = commands.add_parser("score", parents=[dataset], help="score detections as the official tools do")
+    score.add_argument("truth", help="a dataset's root or annotation file")
+    score.add_argument("detections", type=Path, help="a COCO results file, or CrowdHuman's .odgt")
+    score.add_argument("--metric", choices=["coco", "miss-rate", "voc"], default="coco", type=str.lower)
+    score.add_argument(
+        "--rules", help="miss-rate: citypersons (default), caltech, crowdhuman or ecp; coco: wider-pedestrian"
+    )
+    score.add_argument("--split", default="val")
+    score.add_argument(
+        "--class", dest="class_name", metavar="NAME", help="for the miss rate (default: person)"
+    )
+    score.add_argument(
+        "--class-map", metavar="NAME_OR_FILE", help="from `ctaod list class-maps`, or your own"
+    )
+    score.add_argument(
+        "--category-ids",
+        choices=["truth", "index", "coco91", "coco80"],
+        default="truth",
+        help="the detections' ids are the truth's own (default), count its classes from 0, or are COCO's",
+    )
+    score.add_argument(
+        "--image-ids",
+        choices=["truth", "position"],
+        default="truth",
+        help="the detections' ids are the truth's ids or file names (default), or count its images from 1",
+    )
+
+    download = commands.add_parser(
+        "download", parents=[as_json], help="download COCO val2017 and a source sample"
+    )
+    download.add_argument("dataset", choices=["coco"], type=str.lower)
+    download.add_argument("--to", type=Path, metavar="FOLDER", help="default: coco in CTAOD_DATA, else here")
+    download.add_argument(
+        "--source-images", type=int, default=2000, metavar="N", help="of train2017 (default: 2000)"
+    )
+    download.add_argument("--mirror", default="http://images.cocodataset.org", metavar="URL")
+
     listing = commands.add_parser("list", parents=[as_json], help="list the names that can be used")
-    listing.add_argument("kind", help="detectors, backbones, methods, formats, streams, corruptions or jobs")
+    listing.add_argument(
+        "kind",
+        help="detectors, methods, objectives, formats, streams, splits, class-maps, backbones, corruptions or jobs",
+    )
     commands.add_parser("ui", parents=[store], help="serve MLflow on loopback").add_argument(
         "--port", type=int, default=5000
     )

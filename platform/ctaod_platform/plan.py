@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ctaod_core.adaptation.adaptors import NO_BLOCKS, AdaptorSettings
 from ctaod_core.adaptation.methods import METHODS
 from ctaod_core.adaptation.statistics import SourceSettings, source_sample
 from ctaod_core.data.dataset import Dataset, concatenate
@@ -10,6 +11,7 @@ from ctaod_core.data.indexing import dataset_key, files_key
 from ctaod_core.errors import InputError
 from ctaod_core.runtime import DeviceName
 from ctaod_core.settings import Settings, parse_settings
+from ctaod_platform.console import note
 from ctaod_platform.specs import DatasetSpec, Recipe, RunSettings, StudySpec
 from ctaod_platform.stages import stage_key
 from ctaod_platform.stages.datasets import Datasets
@@ -63,6 +65,8 @@ class Plan:
                 raise InputError(f"the streams '{twins[0]}' and '{stream.name}' are the same; remove one")
             self.streams[stream.name] = stream
             self.shards |= {shard.name: shard for shard in shards}
+        for dataset in self.training.datasets if self.training else ():
+            self._note_shared_images(dataset, "training")
         self.statistics: dict[str, Statistics] = {}  # of the trials made so far
         self._samples: dict[tuple[int, str], tuple[Dataset, str]] = {}
 
@@ -70,20 +74,35 @@ class Plan:
     def synthetic(self) -> bool:
         return any(stream.synthetic for stream in self.streams.values())
 
+    def require_labels(self) -> None:
+        """For studies that compare scores."""
+        for stream in self.streams.values():
+            if all(domain.dataset.objects.ignore.all() for domain in stream.domains):
+                raise InputError(
+                    f"stream '{stream.name}' has no labelled objects to score; `ctaod adapt` runs without"
+                )
+
     def trials(
         self, method: str, values: Mapping[str, Any], varied: Sequence[str] = (), seeds: Sequence[int] = (0,)
     ) -> list[Trial]:
         """One for each stream and seed. `varied` names the settings that the study changes."""
         settings, run = split_settings(method, self.spec.run, values, method)
         run = run.model_copy(update={"short_side": run.short_side or self.model.short_side})
+        if isinstance(settings, AdaptorSettings) and not self.model.takes_adaptors:
+            raise InputError(f"{self.model.name}: {NO_BLOCKS}")
         statistics = self._statistics(settings, run) if isinstance(settings, SourceSettings) else None
         plain = run.plain() | settings.plain()
         # A preset is only a way to write settings, so it is no part of a trial's identity.
         identity = {name: value for name, value in plain.items() if name != "preset"}
+        # FPS and memory are results too, and these decide them.
+        conditions = (
+            self.device,
+            self.spec.resources.model_dump(include={"compile", "cpus_per_trial", "gpus_per_trial"}),
+        )
         return [
             Trial(
                 id=stage_key(
-                    "trial", self.model.key, stream.key, statistics, method, identity, seed, self.device
+                    "trial", self.model.key, stream.key, statistics, method, identity, seed, conditions
                 ),
                 method=method,
                 settings=settings,
@@ -109,6 +128,14 @@ class Plan:
     def missing_statistics(self) -> list[Statistics]:
         return [stage for stage in self.statistics.values() if not self.store.exists(stage.name)]
 
+    def _note_shared_images(self, dataset: Dataset, role: str) -> None:
+        tested = {domain.dataset for stream in self.streams.values() for domain in stream.domains}
+        digests = {digest for each in tested for digest in each.table["digest"].to_pylist()}
+        if shared := len(digests.intersection(dataset.table["digest"].to_pylist())):
+            note(
+                f"{dataset.name}: {shared} of these {role} images are in a stream too, which flatters its scores"
+            )
+
     def _statistics(self, settings: SourceSettings, run: RunSettings) -> str:
         if not self._sources:
             raise InputError(
@@ -117,10 +144,11 @@ class Plan:
         selection = settings.source_images, settings.source_order
         if selection not in self._samples:
             source = concatenate(
-                [self.datasets.labelled(spec, "train", self.model.classes) for spec in self._sources]
+                [self.datasets.with_objects(spec, self.model.classes) for spec in self._sources]
             )
             sample = self.datasets.indexed(source_sample(source, settings))
             self._samples[selection] = sample, dataset_key(sample)
+            self._note_shared_images(sample, "source")
         sample, sample_key = self._samples[selection]
         key = stage_key(
             "statistics", self.model.key, sample_key, settings.source_objects, run.plain(), self.device

@@ -44,6 +44,7 @@ def _gain(choice: Setting, baseline: Setting, plan: Plan) -> dict[str, float]:
                     read_predictions(store, theirs["id"], position),
                 )
                 for position, domain in enumerate(plan.streams[ours["params"]["stream"]].domains)
+                if not domain.dataset.objects.ignore.all()
             )
             for ours, theirs in pairs
         )

@@ -1,6 +1,7 @@
 """The typed parts that every study is written in. docs/configs.md describes them for users."""
 
 import os
+from collections import Counter
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
@@ -43,7 +44,28 @@ class DatasetSpec(Settings):
     images: str | None = None
     skip: int = Field(0, ge=0)
     limit: PositiveInt | None = None
-    class_map: dict[str, str] = Field(default_factory=dict)
+    where: dict[str, tuple[str, ...]] = Field(
+        default_factory=dict
+    )  # frame attributes and their allowed values
+    class_map: dict[str, str] | str | None = None  # entries, a named map, or a YAML file
+
+    @field_validator("where", mode="before")
+    @classmethod
+    def _one_value_or_many(cls, wanted: Any) -> Any:
+        if not isinstance(wanted, Mapping):
+            return wanted
+        return {
+            name: values if isinstance(values, list | tuple) else [values] for name, values in wanted.items()
+        }
+
+    @field_validator("class_map", mode="before")
+    @classmethod
+    def _numbers_are_names(cls, entries: Any) -> Any:
+        return (
+            {str(name): target for name, target in entries.items()}
+            if isinstance(entries, Mapping)
+            else entries
+        )
 
     @model_validator(mode="before")
     @classmethod
@@ -62,7 +84,7 @@ class TrainingDatasetSpec(DatasetSpec):
 
 
 class DomainSpec(Settings):
-    """A bare string is a corruption of the stream's dataset, or `clean`."""
+    """A bare string is a corruption of the stream's dataset, or `clean`. Repeats are numbered: fog-2."""
 
     name: Name
     dataset: DatasetSpec | None = None
@@ -103,7 +125,13 @@ class StreamSpec(Settings):
         named = (
             NAMED_STREAMS.get(each.lower(), [each]) if isinstance(each, str) else [each] for each in domains
         )
-        return [domain for group in named for domain in group]
+        expanded, seen = [], Counter[str]()
+        for domain in (domain for group in named for domain in group):
+            if isinstance(domain, str):
+                seen[name := domain.strip().lower()] += 1
+                domain = {"name": f"{name}-{seen[name]}", "corruption": name} if seen[name] > 1 else name
+            expanded.append(domain)
+        return expanded
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
@@ -155,7 +183,7 @@ class RunSettings(Settings):
 
 
 class Resources(Settings):
-    """Where work runs. Only the kind of device is part of a result's identity."""
+    """Where work runs. What decides a trial's speed is part of its identity; training's resources are not."""
 
     device: DeviceName = "auto"
     cpus_per_trial: PositiveInt | None = None  # default: 1, or up to 4 beside a GPU

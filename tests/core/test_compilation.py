@@ -29,7 +29,7 @@ def assert_compiled_adaptation_matches(trained, statistics):
         ours, theirs = compiled.step(images), plain.step(images)
         torch.testing.assert_close(ours.signals, theirs.signals, rtol=1e-2, atol=1e-4)
         torch.testing.assert_close(ours.detections.scores, theirs.detections.scores, rtol=0, atol=1e-3)
-    assert compiled._measure.is_compiled
+    assert compiled.is_compiled
     torch.testing.assert_close(compiled.adaptors.state_dict(), plain.adaptors.state_dict(), rtol=0, atol=1e-5)
 
 
@@ -50,6 +50,13 @@ def test_the_training_step_is_one_graph():
     torch.testing.assert_close(
         torch.compile(objective, backend="eager", fullgraph=True)(*batch), objective(*batch)
     )
+
+
+def test_a_graph_for_a_later_shape_is_checked_too(monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda function: lambda x: function(x) * len(x))
+    checked = CheckedCompile(lambda x: x + 1, lambda result: result, enabled=True)
+    assert checked(torch.ones(1)).tolist() == [2] and checked.is_compiled
+    assert checked(torch.ones(2)).tolist() == [2, 2] and not checked.is_compiled
 
 
 def _failing(function):

@@ -6,7 +6,7 @@ import pytest
 from pycocotools.coco import COCO
 
 from ctaod_core.data.class_maps import relabel
-from ctaod_core.data.dataset import ANY_CLASS, Dataset
+from ctaod_core.data.dataset import Dataset
 from ctaod_core.data.indexing import dataset_key, files_key, index_dataset
 from ctaod_core.data.reading import read_dataset
 from ctaod_core.errors import InputError
@@ -120,7 +120,7 @@ def test_kitti_rows_as_typed_on_windows(tmp_path):
     text = "\r\n".join([KITTI_ROW.format("car"), "", KITTI_ROW.format("DontCare").replace(" ", "\t"), ""])
     (labels / "000001.TXT").write_bytes(text.encode("utf-8-sig"))
     dataset = read_dataset(tmp_path)
-    assert dataset.objects.label.tolist() == [dataset.classes.index("Car"), ANY_CLASS]
+    assert dataset.objects.label.tolist() == [dataset.classes.index(name) for name in ("Car", "DontCare")]
     assert dataset.objects.xyxy[0].tolist() == [10.5, 20, 30, 60.5]
     (labels / "000002.txt").write_text("Car 1 2 3")
     with pytest.raises(InputError, match=r"000002\.txt: line 1: .*15 columns"):

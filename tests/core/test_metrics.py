@@ -9,8 +9,9 @@ from pycocotools.cocoeval import COCOeval
 from ctaod_core.data.class_maps import relabel
 from ctaod_core.data.reading import read_dataset
 from ctaod_core.metrics.bootstrap import paired_gain, weighted_map
-from ctaod_core.metrics.coco import Predictions, coco_scores
+from ctaod_core.metrics.coco import coco_scores
 from ctaod_core.metrics.memory import PeakMemory
+from ctaod_core.metrics.predictions import Predictions
 from ctaod_core.runtime import keep_freed_memory
 from support import scenes, write_coco
 

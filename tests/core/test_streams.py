@@ -31,18 +31,18 @@ def test_the_stream_is_in_the_papers_order_with_clean_last():
 
 @pytest.mark.parametrize("corruption", CORRUPTIONS)
 def test_a_corruption_depends_on_its_own_seed_alone(corruption):
-    image = scenes(1).encoded(0)
+    image = scenes(1).image(0)
     first = corrupt(image, "7", corruption, 5, 0)
     np.random.seed(123)
     assert corrupt(image, "7", corruption, 5, 0) == first
     assert np.random.random() == np.random.RandomState(123).random_sample()
-    assert pixels(first).shape == pixels(image).shape
-    assert not np.array_equal(pixels(first), pixels(image))
+    assert pixels(first).shape == np.shape(image)
+    assert not np.array_equal(pixels(first), image)
 
 
 @pytest.mark.parametrize("corruption", ["gaussian_noise", "impulse_noise", "glass_blur"])
 def test_each_image_and_seed_gets_other_noise(corruption):
-    image = scenes(1).encoded(0)
+    image = scenes(1).image(0)
     assert len({corrupt(image, name, corruption, 5, seed) for name in "12" for seed in (0, 1)}) == 4
 
 
@@ -84,7 +84,7 @@ def test_a_rotated_photo_is_upright():
     exif = Image.Exif()
     exif[0x0112] = 6
     photo = encoded(Image.new("RGB", (80, 40)), "JPEG", exif=exif)
-    assert checked_size(photo, "photo") == pixels(photo).shape[:2] == (80, 40)
+    assert checked_size(photo, "photo")[:2] == pixels(photo).shape[:2] == (80, 40)
 
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG"])

@@ -11,7 +11,7 @@ from PIL import Image, ImageDraw
 from ctaod_core.adaptation.loop import run_stream
 from ctaod_core.adaptation.method import Context
 from ctaod_core.adaptation.methods.direct import Direct, DirectSettings
-from ctaod_core.data.dataset import build_dataset, object_record
+from ctaod_core.data.building import build_dataset, object_record
 from ctaod_core.data.streams import Segment
 from ctaod_core.runtime import Runtime
 from ctaod_core.training.batches import TrainingBatches
@@ -62,10 +62,10 @@ def test_boxes_follow_the_pixels_through_resize_crop_and_flip(step):
         "encoded": buffer.getvalue(),
         "width": 300,
         "height": 200,
-        "objects": [object_record((40, 30, 120, 90), 0)],
+        "objects": [object_record((40, 30, 120, 90), "a")],
     }
     settings = TrainingSettings(batch_size=1, short_sides=(100, 300), crop=(128, 160))
-    images, targets = TrainingBatches([build_dataset("square", ["a"], [row])], [1], settings, 128).batch(step)
+    images, targets = TrainingBatches([build_dataset("square", [row])], [1], settings, 128).batch(step)
     rows, columns = np.nonzero(images.pixels[0, 0].numpy() > 127)
     if targets.valid.any():
         drawn = [columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]

@@ -7,6 +7,7 @@ import torch
 
 from ctaod_platform.cli import main
 from ctaod_platform.config import apply_overrides, read_config
+from support import SMALL_SYNTHETIC_SWEEP
 
 
 @pytest.fixture
@@ -39,7 +40,9 @@ def refusal(workspace, tmp_path, capfd, monkeypatch):
         ("method.preset=papr", "preset"),
         ("method.while_skipping=pause", "never resume"),
         ("streams.0.domains=[fgo]", "unknown corruption 'fgo'; did you mean 'fog'?"),
-        ("streams.0.domains=[fog,fog]", "two domains are named 'fog'"),
+        ("streams.0.domains=[fog,{name: fog, severity: 1}]", "two domains are named 'fog'"),
+        ("streams.0.dataset=coco/val2017", "no labelled objects"),
+        ("source=coco/val2017", "a source needs labels"),
         ("streams.3.name=x", "no position in a list of 1"),
         ("streams.0.dataset=nowhere", "missing datasets"),
         ("source=null", "`source`"),
@@ -73,6 +76,14 @@ def test_a_missing_or_broken_image(refusal, workspace, tmp_path, split):
     assert f"{image}: cannot decode" in refusal(f"data_root={tmp_path}")
     image.unlink()
     assert f"images are missing, such as {image}" in refusal(f"data_root={tmp_path}")
+
+
+@pytest.mark.parametrize(
+    ("backbone", "expected"), [("test_vit", "backbone 'test_vit'"), ("test_convnext", "to put adaptors on")]
+)
+def test_a_backbone_that_cannot_serve_fails_before_it_is_trained(refusal, backbone, expected):
+    settings = *SMALL_SYNTHETIC_SWEEP[1:], f"detector.model.backbone={backbone}"
+    assert expected in refusal(*settings, command=["run", "sweep_skip"])
 
 
 def test_workers_that_cannot_share_the_batch(refusal):

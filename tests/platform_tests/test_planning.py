@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -11,6 +13,7 @@ from ctaod_platform.cli import main
 from ctaod_platform.commands.run import study_config
 from ctaod_platform.config import apply_overrides, read_config
 from ctaod_platform.jobs import JOBS
+from ctaod_platform.lease import lease
 from ctaod_platform.stages.trials import result_file
 from ctaod_platform.store import Store
 from support import ROOT, scenes
@@ -64,6 +67,7 @@ ADAPTING = {"align", "align-skip", "evenly-skip"}
         ("streams.0.seed=2", {"direct", *ADAPTING}),
         ("streams.0.domains=[clean,gaussian_noise]", {"direct", *ADAPTING}),
         ("run.short_side=96", {"direct", *ADAPTING}),
+        ("resources.compile=true", {"direct", *ADAPTING}),
         ("seeds=1", {"direct", *ADAPTING}),
     ],
 )
@@ -144,6 +148,31 @@ def test_an_interrupted_write_leaves_the_old_file(tmp_path, monkeypatch):
         store.write("a/b", b"new")
     assert store.read("a/b") == b"old"
     assert [path.name for path in (tmp_path / "a store é #1/a").iterdir()] == ["b"]
+
+
+def test_a_domain_may_come_again_and_a_pause_may_get_its_period_from_the_search(plan):
+    study = plan(
+        "streams.0.domains=[fog,clean,Fog]", "method.while_skipping=pause", "search.forced_period=[5,10]"
+    )
+    assert [domain.name for domain in study.plan.streams["noisy"].domains] == ["fog", "clean", "fog-2"]
+    assert len(study.plan.shards) == 1
+
+
+def test_a_lease_excludes_a_live_holder_and_outlasts_a_dead_one(tmp_path, monkeypatch):
+    monkeypatch.setattr("ctaod_platform.lease.RENEW_SECONDS", 0.1)
+    store, events = Store(str(tmp_path)), []
+    store.write("held/lease", b"of a job that died")
+
+    def work(delay):
+        time.sleep(delay)
+        with lease(store, "held", "working"):
+            events.append("in")
+            time.sleep(2)  # longer than it takes to give up on a dead holder
+            events.append("out")
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(work, [0, 0.5]))
+    assert events == ["in", "out", "in", "out"]
 
 
 def test_a_newer_store_is_refused(tmp_path):

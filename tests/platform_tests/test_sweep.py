@@ -11,9 +11,8 @@ from pathlib import Path
 import pytest
 from mlflow import MlflowClient
 
-from ctaod_core.detectors.checkpoints import detector_bytes
 from ctaod_platform.cli import main
-from support import ROOT, free_port, quiet_environment, run, run_job, tiny_detector
+from support import ROOT, free_port, quiet_environment, run, run_job
 
 STREAMS = """streams=
 - {name: noisy, dataset: coco, domains: [gaussian_noise, clean]}
@@ -146,21 +145,13 @@ def test_a_dead_tracking_server_loses_nothing_and_mlflow_is_rebuilt_from_the_sto
 
 
 def test_failed_trials_give_status_one_and_spare_the_others(workspace, tmp_path):
-    (tmp_path / "model.safetensors").write_bytes(detector_bytes(tiny_detector("test_convnext")))
     arguments = ["--config", workspace / "sweep.yaml", "--store", tmp_path / "store"]
-    result = run_job(
-        "sweep_skip",
-        *arguments,
-        "--set",
-        f"detector={tmp_path}/model.safetensors",
-        home=tmp_path / "home",
-        status=1,
-    )
-    assert [trial["status"] for trial in result["trials"]] == ["finished"] + ["failed"] * 4
-    assert "to put adaptors on" in Path(result["report"]).read_text()
-    assert sorted(run.info.status for run in mlflow_runs(tmp_path / "store")[1]) == ["FAILED"] * 5 + [
-        "FINISHED"
-    ]
+    too_few = "method={gap: first-20, source_images: 12}"
+    result = run_job("sweep_skip", *arguments, "--set", too_few, home=tmp_path / "home", status=1)
+    assert [trial["status"] for trial in result["trials"]] == ["finished"] * 3 + ["failed"] * 2
+    assert "needs more than 20 source images" in Path(result["report"]).read_text()
+    statuses = sorted(run.info.status for run in mlflow_runs(tmp_path / "store")[1])
+    assert statuses == ["FAILED"] * 3 + ["FINISHED"] * 3
 
 
 def test_the_ui_serves_the_runs(result, folder):

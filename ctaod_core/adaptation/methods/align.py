@@ -85,9 +85,13 @@ class Align(Method):
         observation = self._measure(images)[1]
         self._learn(observation, self.alignment.image_loss(observation))
         del observation
-        self.schedule.advance()
-        if not self.schedule.may_update():
-            self.step(images)
+        if self.schedule.skips_in_advance:
+            with torch.no_grad():
+                (self._measure if self._tracks else self.predict)(images)
+
+    @property
+    def is_compiled(self) -> bool:
+        return self._measure.is_compiled
 
     def _plain_measure(self, images: Images) -> tuple[Detections, Observation]:
         with self.runtime.autocast():

@@ -1,60 +1,54 @@
-"""BDD100K labels as one list of frames: the 2018 release and det_20."""
+"""BDD100K in its three layouts: det_20, the 2018 release, and the first one with a file per image."""
 
 from pathlib import Path
-from typing import Any
 
-from ctaod_core.data.annotation_files import folder_holding, json_files, read_json, reading, relative_name
-from ctaod_core.data.dataset import Dataset, build_dataset, object_record
-from ctaod_core.data.formats import FORMATS, Format
+from ctaod_core.data.building import build_dataset
+from ctaod_core.data.class_maps import find_class
+from ctaod_core.data.dataset import Dataset
+from ctaod_core.data.files import files_in, reading, stem_of
+from ctaod_core.data.formats import FORMATS, Format, Request
+from ctaod_core.data.layout import ImageFinder, Tree
+from ctaod_core.data.scalabel import read_frames
 
-# The official toolkit's rules: which class these count as, and whether as ignore regions.
-_MERGED = {
-    "other person": ("pedestrian", True),
-    "other vehicle": ("car", True),
-    "trailer": ("truck", True),
-    "van": ("car", False),
-    "caravan": ("car", False),
-}
+_CLASSES = (
+    *("pedestrian", "rider", "car", "truck", "bus", "train", "motorcycle", "bicycle"),
+    *("traffic light", "traffic sign"),
+)
+# The official toolkit's rules.
+_IGNORED_AS = {"other person": "pedestrian", "other vehicle": "car", "trailer": "truck"}
+_COUNTED_AS = {"van": "car", "caravan": "car"}
+_FRAME_LIST = r'(?s)^(\[\s*|\{.*"frames"\s*:\s*\[\s*)\{(?=.*"name"\s*:)(?=.*"(labels|attributes)"\s*:)'
+_ONE_IMAGE = r'(?s)^\{(?=.*"frames"\s*:).*"objects"\s*:'
 
 
 @FORMATS.register("bdd100k")
 class Bdd100k(Format):
-    def locate(self, path: Path) -> list[Path]:
-        return json_files(path, ("labels/det_20", "labels"), b"[")
+    rank = 1
 
-    def read(self, annotations: Path, images: Path | None) -> Dataset:
-        classes: dict[str, int] = {}
-        rows: list[dict[str, Any]] = []
-        for position, frame in enumerate(read_json(annotations)):
-            with reading(annotations, f"frame {position}"):
-                name = relative_name(frame["name"])
-                if frame.get("videoName"):
-                    name = relative_name(f"{frame['videoName']}/{name}")
-                # Lanes and drivable areas are labels without a box.
-                boxed = [label for label in frame.get("labels") or [] if label.get("box2d")]
-                attributes = {key: str(value) for key, value in _attributes(frame).items()}
-                objects = [_object(label, classes) for label in boxed]
-                rows.append({"id": name, "attributes": attributes, "objects": objects})
-
-        split = annotations.stem.rpartition("_")[2]
-        roots = [parent for parent in annotations.parents[:3] if (parent / "images").is_dir()]
-        layouts = (f"images/100k/{split}", f"images/{split}", "images")
-        candidates = [root / layout for root in roots for layout in layouts] + [annotations.parent]
-        folder = images or folder_holding([row["id"] for row in rows], candidates)
-        return build_dataset(
-            str(annotations), classes, ({**row, "path": str(folder / row["id"])} for row in rows)
+    def locate(self, tree: Tree) -> list[Path]:
+        return (
+            tree.files(".json", "/det_20/")
+            or tree.files(".json", "bdd100k_labels_images_")
+            or tree.folders(".json", starts=_ONE_IMAGE)
+            or tree.files(".json", starts=_FRAME_LIST)
         )
 
+    def read(self, request: Request) -> Dataset:
+        path, rows = request.annotations, []
+        for file in files_in(path, ".json"):
+            with reading(file):
+                rows += read_frames(file, _IGNORED_AS)[0]
 
-def _attributes(record: dict[str, Any]) -> dict[str, Any]:
-    return {key.lower(): value for key, value in (record.get("attributes") or {}).items()}
+        split = path.name if path.is_dir() else stem_of(path).rpartition("_")[2]
+        layouts = (f"images/100k/{split}", f"images/track/{split}", f"images/{split}")
+        folders = [root / layout for root in path.parents[:3] for layout in layouts]
+        finder = ImageFinder([*folders, path if path.is_dir() else path.parent], request.images)
+        for row in rows:
+            row["path"] = finder.find(row["id"].rpartition("/")[2]) or finder.path(row["id"])
+            for each in row["objects"]:
+                each["label"] = _COUNTED_AS.get(each["label"], each["label"])
 
-
-def _object(label: dict[str, Any], classes: dict[str, int]) -> dict[str, Any]:
-    name, ignore = _MERGED.get(label["category"], (label["category"], False))
-    left, top, right, bottom = (float(label["box2d"][corner]) for corner in ("x1", "y1", "x2", "y2"))
-    return object_record(
-        (left, top, right + 1, bottom + 1),  # x2 and y2 are inclusive
-        classes.setdefault(name, len(classes)),
-        ignore=ignore or bool(_attributes(label).get("crowd")),
-    )
+        # The older releases say person, bike and motor; the order, and so the ids, stay the same.
+        used = sorted({each["label"] for row in rows for each in row["objects"]})
+        classes = [used[index] if (index := find_class(name, used)) >= 0 else name for name in _CLASSES]
+        return build_dataset(path, rows, classes, ignore_classes=_IGNORED_AS)

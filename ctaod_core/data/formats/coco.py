@@ -1,64 +1,85 @@
-"""COCO instance annotations: https://cocodataset.org/#format-data"""
+"""COCO instance annotations (https://cocodataset.org/#format-data), and the loose exports of other tools."""
 
+import re
 from pathlib import Path
 from typing import Any
 
-from ctaod_core.data.annotation_files import folder_holding, json_files, read_json, reading, relative_name
-from ctaod_core.data.dataset import Dataset, build_dataset, object_record
-from ctaod_core.data.formats import FORMATS, Format
+from ctaod_core.data.building import Record, build_dataset, from_xywh, object_record
+from ctaod_core.data.dataset import Dataset
+from ctaod_core.data.files import read_json, reading, stem_of
+from ctaod_core.data.formats import FORMATS, Format, Request
+from ctaod_core.data.layout import ImageFinder, Tree
 
+COCO_OPENING = r'(?s)^\{.*"(images|annotations|categories|licenses)"\s*:'
 _OTHER_TASKS = ("captions_", "person_keypoints_", "image_info_", "stuff_", "panoptic_")
 
 
 @FORMATS.register("coco")
 class Coco(Format):
-    def locate(self, path: Path) -> list[Path]:
-        files = json_files(path, ("[Aa]nnotations", ".", "*"), b"{")
-        return [file for file in files if file == path or not file.name.startswith(_OTHER_TASKS)]
+    rank = 2
 
-    def read(self, annotations: Path, images: Path | None) -> Dataset:
-        document = read_json(annotations)
-        categories = sorted(document["categories"], key=lambda category: str(category["id"]).zfill(20))
-        labels = {str(category["id"]): label for label, category in enumerate(categories)}
-        if len(labels) < len(categories):
+    def locate(self, tree: Tree) -> list[Path]:
+        files = tree.files(".json", starts=COCO_OPENING)
+        return [file for file in files if file == tree.root or not file.name.startswith(_OTHER_TASKS)]
+
+    def image_folders(self, annotations: Path) -> list[Path]:
+        stem = stem_of(annotations)
+        split = next(iter(re.findall(r"(?:train|valid|val|test)\d*", stem)), stem.rpartition("_")[2])
+        beside = annotations.parent
+        bases = (beside.parent, beside) if beside.name.lower() == "annotations" else (beside,)
+        return [
+            base / folder for base in bases for folder in (split, f"images/{split}", "images", "data", "")
+        ]
+
+    def image_row(self, name: str, finder: ImageFinder) -> Record:
+        return {"path": finder.path(name)}
+
+    def read(self, request: Request) -> Dataset:
+        path, document = request.annotations, read_json(request.annotations)
+        if not isinstance(document, dict):
+            raise ValueError("COCO annotations are one JSON object; a list is usually a file of detections")
+        categories = sorted(document["categories"], key=lambda category: _id(category["id"]).zfill(20))
+        names = {_id(category["id"]): str(category["name"]) for category in categories}
+        if len(names) < len(categories):
             raise ValueError("two categories have the same id")
 
-        rows: list[dict[str, Any]] = []
+        finder = ImageFinder(self.image_folders(path), request.images)
+        rows: list[Record] = []
+        origins: dict[str, str] = {}
         for position, image in enumerate(document["images"]):
-            with reading(annotations, f"images[{position}]"):
-                size = {side: int(image[side]) for side in ("width", "height") if image.get(side)}
-                name = relative_name(image["file_name"])
-                rows.append({"id": str(image["id"]), "path": name, "objects": [], **size})
+            with reading(path, f"images[{position}]"):
+                name = image.get("im_name") or image["file_name"]
+                size = {side: int(float(image[side])) for side in ("width", "height") if image.get(side)}
+                rows.append({"id": _id(image["id"]), "objects": [], **size, **self.image_row(name, finder)})
+                if origins.setdefault(rows[-1]["path"], name) != name:
+                    raise ValueError(
+                        f"'{name}' and '{origins[rows[-1]['path']]}' would be the same file here"
+                    )
 
         by_id = {row["id"]: row for row in rows}
         for position, annotation in enumerate(document["annotations"]):
-            with reading(annotations, f"annotations[{position}]"):
-                image_id, category_id = str(annotation["image_id"]), str(annotation["category_id"])
+            with reading(path, f"annotations[{position}]"):
+                image_id, category_id = _id(annotation["image_id"]), _id(annotation["category_id"])
                 if image_id not in by_id:
                     raise ValueError(f"its image_id {image_id} is not among the images")
-                if category_id not in labels:
+                if category_id not in names:
                     raise ValueError(f"its category_id {category_id} is not among the categories")
-                by_id[image_id]["objects"].append(_object(annotation, labels[category_id]))
-
-        folder = images or folder_holding([row["path"] for row in rows], _image_folders(annotations))
-        for row in rows:
-            row["path"] = str(folder / row["path"])
-        return build_dataset(str(annotations), (str(category["name"]) for category in categories), rows)
+                by_id[image_id]["objects"].append(_object(annotation, names[category_id]))
+        return build_dataset(path, rows, names.values(), category_ids=names)
 
 
-def _object(annotation: dict[str, Any], label: int) -> dict[str, Any]:
-    left, top, width, height = map(float, annotation["bbox"])
-    area = annotation.get("area")
+def _id(value: Any) -> str:
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def _object(annotation: dict[str, Any], label: str) -> Record:
+    area, visible, visibility = (annotation.get(key) for key in ("area", "vis_bbox", "vis_ratio"))
     return object_record(
-        (left, top, left + width, top + height),
+        from_xywh(annotation["bbox"]),
         label,
-        ignore=bool(int(annotation.get("iscrowd") or 0)),
+        ignore=bool(int(annotation.get("ignore") or 0)),
+        crowd=bool(int(annotation.get("iscrowd") or 0)),
         area=None if area is None else float(area),
+        visible=from_xywh(visible) if visible else None,
+        visibility=None if visibility is None else float(visibility),
     )
-
-
-def _image_folders(annotations: Path) -> list[Path]:
-    split = annotations.stem.rpartition("_")[2]
-    beside, root = annotations.parent, annotations.parent.parent
-    bases = (root, beside) if beside.name.lower() == "annotations" else (beside,)
-    return [base / folder for base in bases for folder in (split, f"images/{split}", "images", "data", "")]

@@ -6,7 +6,8 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import Field
 
-from ctaod_core.data.dataset import Dataset, build_dataset, object_record
+from ctaod_core.data.building import build_dataset, object_record
+from ctaod_core.data.dataset import Dataset
 from ctaod_core.data.images import encode_losslessly
 from ctaod_core.data.scenes.conditions import TimeOfDay, Weather, photograph
 from ctaod_core.data.scenes.street import CLASSES, HEIGHT, WIDTH, draw_street
@@ -34,7 +35,7 @@ def generate_scenes(settings: SceneSettings, advance: Advance = no_progress) -> 
     for index in range(settings.images):
         scenes.append(_scene(settings, index))
         advance(1)
-    return build_dataset(name, CLASSES, scenes, synthetic=True)
+    return build_dataset(name, scenes, CLASSES, synthetic=True)
 
 
 def _scene(settings: SceneSettings, index: int) -> dict[str, Any]:
@@ -52,8 +53,9 @@ def _scene(settings: SceneSettings, index: int) -> dict[str, Any]:
         "objects": [
             object_record(
                 actor.xyxy,
-                actor.label,
+                CLASSES[actor.label],
                 visible=actor.visible,
+                visibility=actor.visible_share,
                 ignore=actor.visible_share < _MIN_VISIBLE_SHARE,
             )
             for actor in street.actors

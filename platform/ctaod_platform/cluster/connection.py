@@ -10,12 +10,11 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import ray
-import torch
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ctaod_core.errors import InputError
 from ctaod_core.runtime import DeviceName
-from ctaod_platform.cluster.local import LOOPBACK, local_ray, usable_cpus
+from ctaod_platform.cluster.local import LOOPBACK, local_ray, usable_cpus, usable_gpus
 from ctaod_platform.cluster.probe import view_from_node
 from ctaod_platform.code_version import code_version, package_folders
 from ctaod_platform.console import note
@@ -39,6 +38,11 @@ class Cluster(contextlib.AbstractContextManager["Cluster"]):
     def __init__(self, resources: Resources, store: Store) -> None:
         self.resources, self._store = resources, store
         self._address = os.environ.get("RAY_ADDRESS")
+        if self._address and self._address.startswith(("http://", "https://")):
+            raise InputError(
+                f"RAY_ADDRESS={self._address} is a dashboard, which takes jobs from `ray job submit`; "
+                "use that, or unset it to run on this machine"
+            )
         self._stack = contextlib.ExitStack()
         self._started = False
 
@@ -49,7 +53,7 @@ class Cluster(contextlib.AbstractContextManager["Cluster"]):
                 available = [node["Resources"] for node in ray.nodes() if node["Alive"]]
                 nodes = [Node(int(node.get("CPU", 0)), int(node.get("GPU", 0))) for node in available]
             else:
-                nodes = [Node(usable_cpus(), torch.cuda.device_count())]
+                nodes = [Node(usable_cpus(), usable_gpus())]
             has_gpu = any(node.gpus for node in nodes)
             if self.resources.device == "cuda" and not has_gpu:
                 place = "the cluster" if self._address else "this machine"
@@ -137,7 +141,7 @@ class Cluster(contextlib.AbstractContextManager["Cluster"]):
                 return
             try:
                 ray.init(address=self._address, **options)
-            except (ConnectionError, ray.exceptions.AuthenticationError) as error:
+            except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
                 raise InputError(f"RAY_ADDRESS={self._address}: cannot join this cluster: {error}") from error
         self._stack.callback(ray.shutdown)
 

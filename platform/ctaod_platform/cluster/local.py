@@ -14,6 +14,7 @@ from typing import Any
 from unittest import mock
 
 import ray
+import torch
 from ray._private import services, utils
 
 from ctaod_core.errors import InputError
@@ -26,6 +27,11 @@ def usable_cpus() -> int:
     """Ray counts a container's limit, but not the affinity that `taskset` or Slurm sets."""
     limit = int(utils.get_num_cpus(override_docker_cpu_warning=True))
     return max(min(limit, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else limit, 1)
+
+
+def usable_gpus() -> int:
+    """Ray counts GPUs that PyTorch cannot use, such as those behind too old a driver."""
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
 @contextmanager
@@ -64,6 +70,7 @@ def local_ray(*, dashboard_port: int | None = None, **options: Any) -> Iterator[
         ray.init(
             address="local",
             num_cpus=usable_cpus(),
+            num_gpus=usable_gpus(),
             include_dashboard=dashboard_port is not None,
             dashboard_host=LOOPBACK,
             dashboard_port=dashboard_port,

@@ -23,6 +23,7 @@ from ctaod_core.training.batches import TrainingBatches
 from ctaod_core.training.loop import Trainer
 from ctaod_platform.cluster.connection import Cluster
 from ctaod_platform.console import note, progress
+from ctaod_platform.lease import lease
 from ctaod_platform.stages.models import Training
 from ctaod_platform.store import Store
 
@@ -73,6 +74,12 @@ class _LoopbackConfig(TorchConfig):
 
 
 def train_model(training: Training, store: Store, cluster: Cluster) -> None:
+    with lease(store, f"scratch/lease-{training.model.key}", "training this model"):
+        if not store.exists(training.model.file):
+            _fit(training, store, cluster)
+
+
+def _fit(training: Training, store: Store, cluster: Cluster) -> None:
     settings, on_gpu = training.recipe.training, cluster.device == "cuda"
     workers, threads = cluster.training_resources(settings.batch_size)
     job = _Job(

@@ -1,6 +1,7 @@
 """`ctaod adapt`: one method over one stream, without Ray. It caches shards and statistics in the store."""
 
 import argparse
+import json
 import multiprocessing
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -8,8 +9,11 @@ from typing import Any
 
 import torch
 
+from ctaod_core.adaptation.loop import DomainResult
 from ctaod_core.adaptation.methods import METHODS
 from ctaod_core.adaptation.statistics import SourceSettings
+from ctaod_core.data.files import reading
+from ctaod_core.data.results import results_entries
 from ctaod_core.errors import InputError, unknown_name
 from ctaod_core.runtime import DeviceName, Runtime
 from ctaod_core.settings import Seed, Settings, parse_settings
@@ -71,13 +75,23 @@ def execute(arguments: argparse.Namespace) -> Outcome:
     plan = Plan(parse_settings(StudySpec, study, ""), sources, store, device)
     (trial,) = plan.trials(arguments.method, values, seeds=[options.seed])
 
+    if arguments.output:
+        with reading(arguments.output):
+            arguments.output.mkdir(parents=True, exist_ok=True)
     _build_shards(plan.missing_shards(), store)
     for statistics in plan.missing_statistics():
         with progress("Source statistics", len(statistics.sample), "images") as bar:
             statistics.build(store, bar.update)
     stream = plan.streams[trial.stream]
+
+    def write_detections(position: int, domain: DomainResult) -> None:
+        if arguments.output:
+            entries = results_entries(stream.domains[position].dataset, domain.predictions)
+            with reading(path := arguments.output / f"{domain.name}.json"):
+                path.write_text(json.dumps(entries))
+
     with progress(arguments.method, stream.images, "images") as bar:
-        result = measure_trial(trial, stream, store, bar.update)
+        result = measure_trial(trial, stream, store, bar.update, write_detections)
 
     metrics, run = result["metrics"], result["run"]
     text = (

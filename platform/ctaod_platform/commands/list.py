@@ -1,8 +1,10 @@
 """`ctaod list KIND`."""
 
 import argparse
+from collections.abc import Collection
 
 from ctaod_core.adaptation.methods import METHODS
+from ctaod_core.data.class_maps import named_maps
 from ctaod_core.data.corruptions import CORRUPTIONS, NAMED_STREAMS
 from ctaod_core.data.formats import FORMATS
 from ctaod_core.detectors.backbones import BACKBONES
@@ -13,10 +15,13 @@ from ctaod_platform.jobs import JOBS
 
 
 def execute(arguments: argparse.Namespace) -> Outcome:
-    kinds = {
+    kinds: dict[str, Collection[str]] = {
         "detectors": NAMED_DETECTORS,
         "backbones": BACKBONES,
         "methods": METHODS.names(),
+        "objectives": ["plain"],
+        "splits": [],
+        "class-maps": named_maps(),
         "formats": FORMATS.names(),
         "streams": NAMED_STREAMS,
         "corruptions": CORRUPTIONS,

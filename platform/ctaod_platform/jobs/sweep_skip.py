@@ -9,7 +9,7 @@ from ctaod_core.adaptation.methods.align_skip import AlignSkipSettings
 from ctaod_core.adaptation.statistics import SourceSettings
 from ctaod_core.errors import unknown_name
 from ctaod_core.runtime import DeviceName
-from ctaod_core.settings import Seed, parse_settings
+from ctaod_core.settings import Seed
 from ctaod_platform.jobs import JOBS, Job
 from ctaod_platform.plan import Plan, split_settings
 from ctaod_platform.recommendation import recommendation
@@ -58,9 +58,10 @@ class SweepSkipSpec(StudySpec):
 
     @field_validator("method")
     @classmethod
-    def _valid_method(cls, values: dict[str, Any]) -> dict[str, Any]:
-        plain = parse_settings(AlignSkipSettings, values, "").plain()
-        return {name: plain[name] for name in values}
+    def _known_method_settings(cls, values: dict[str, Any]) -> dict[str, Any]:
+        for name in values.keys() - AlignSkipSettings.model_fields.keys():
+            raise unknown_name("setting", name, AlignSkipSettings.model_fields)
+        return values
 
     @field_validator("search", mode="before")
     @classmethod
@@ -94,9 +95,11 @@ class SweepSkipSpec(StudySpec):
         # Values as validated, so that 4, 4.0 and "4" are one value, and infinity is valid JSON.
         values: dict[str, dict[Any, None]] = {name: {} for name in self.search}
         for point in grid(self.search):
-            settings, run = split_settings(_METHOD, self.run, self.method | point, "search")
-            for name, value in (settings.plain() | run.plain()).items():
-                values.get(name, {})[value] = None
+            settings, run = split_settings(_METHOD, self.run, self.method | point, "method or search")
+            plain = settings.plain() | run.plain()
+            self.method.update({name: plain[name] for name in self.method})
+            for name in point:
+                values[name][plain[name]] = None
         self.search.update(
             {name: tuple(values[name]) for name, axis in self.search.items() if not isinstance(axis, Range)}
         )
@@ -115,6 +118,7 @@ class SweepSkip(Job):
 
     def plan(self, spec: SweepSkipSpec, store: Store, device: DeviceName) -> Study:
         plan = Plan(spec, spec.source, store, device)
+        plan.require_labels()
         seeds = sorted(set(spec.seeds))
 
         def trials(method: str, point: Point) -> list[Trial]:

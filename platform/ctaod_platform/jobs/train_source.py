@@ -25,6 +25,7 @@ class TrainSource(Job):
 
     def plan(self, spec: TrainSourceSpec, store: Store, device: DeviceName) -> Study:
         plan = Plan(spec, (), store, device)
+        plan.require_labels()
         trials = plan.trials("direct", {})
         return Study(
             job="train_source",

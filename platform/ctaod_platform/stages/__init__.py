@@ -9,6 +9,7 @@ from ctaod_core.hashing import content_key
 
 # Raise a stage's number when the same inputs would give another result. Later stages hash its key.
 BEHAVIOUR_VERSIONS = {
+    "annotations": 1,
     "index": 1,
     "scenes": 1,
     "shard": 1,

@@ -1,10 +1,12 @@
 """From dataset specs to checked, indexed datasets with a detector's classes."""
 
+import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from ctaod_core.data.class_maps import relabel
 from ctaod_core.data.dataset import Dataset
+from ctaod_core.data.files import recording_dependencies, signature
 from ctaod_core.data.indexing import files_key, index_dataset, scan_images
 from ctaod_core.data.reading import read_dataset
 from ctaod_core.data.scenes import SceneSettings, generate_scenes
@@ -15,6 +17,7 @@ from ctaod_platform.stages import stage_key
 from ctaod_platform.store import Store
 
 _NAMES_SHOWN = 8
+_DEPENDENCIES = b"dependencies"  # every file and folder that the reader looked at, with its signature
 
 
 class Datasets:
@@ -43,7 +46,7 @@ class Datasets:
             self._read[origin] = (
                 self._scenes(spec.scenes) if spec.scenes else self._from_disk(spec, default_split)
             )
-        dataset = self._read[origin]
+        dataset = self._read[origin].where(spec.where) if spec.where else self._read[origin]
         rows = range(len(dataset))[spec.skip :][: spec.limit]
         if not rows:
             raise InputError(f"{dataset.name}: skip={spec.skip} leaves none of its {len(dataset)} images")
@@ -53,6 +56,10 @@ class Datasets:
         request = spec.model_dump_json(), default_split, tuple(classes)
         if request not in self._labelled:
             dataset, unmatched = relabel(self.selected(spec, default_split), classes, spec.class_map)
+            if dataset.labelled and dataset.objects.ignore.all():
+                raise InputError(
+                    f"{dataset.name}: the {len(dataset)} selected images have no boxes that count"
+                )
             if unmatched and self.unmatched.get(dataset.name) != unmatched:
                 self.unmatched[dataset.name] = unmatched
                 more = f" and {len(unmatched) - _NAMES_SHOWN} more" if len(unmatched) > _NAMES_SHOWN else ""
@@ -60,6 +67,13 @@ class Datasets:
                 note(f"{dataset.name}: the detector has no class for {names}; those boxes are left out")
             self._labelled[request] = dataset
         return self._labelled[request]
+
+    def with_objects(self, spec: DatasetSpec, classes: Sequence[str]) -> Dataset:
+        """A dataset to train on or to take source statistics from."""
+        dataset = self.labelled(spec, "train", classes)
+        if not dataset.labelled:
+            raise InputError(f"{dataset.name}: a source needs labels, and none were found here")
+        return dataset
 
     def indexed(self, dataset: Dataset) -> Dataset:
         """Every image is opened once; after that, until a file changes, only its status is read."""
@@ -79,7 +93,23 @@ class Datasets:
     def _from_disk(self, spec: DatasetSpec, default_split: str) -> Dataset:
         images = self._resolve(spec.images) if spec.images else None
         path = self._resolve(str(spec.path))
-        return read_dataset(path, split=spec.split or default_split, format=spec.format, images=images)
+        split = spec.split or default_split
+        name = f"annotations/{stage_key('annotations', str(path), spec.format, split, str(images))}.parquet"
+        if self._store.exists(name):
+            table = self._store.read_table(name)
+            if all(
+                signature(each) == known
+                for each, known in json.loads(table.schema.metadata[_DEPENDENCIES]).items()
+            ):
+                return Dataset.from_table(table)
+        with recording_dependencies() as dependencies:
+            dataset = read_dataset(path, split=split, format=spec.format, images=images)
+        table = dataset.to_table()
+        self._store.write_table(
+            name,
+            table.replace_schema_metadata({**table.schema.metadata, _DEPENDENCIES: json.dumps(dependencies)}),
+        )
+        return dataset
 
     def _scenes(self, settings: SceneSettings) -> Dataset:
         name = f"scenes/{stage_key('scenes', settings.plain())}.parquet"

@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from ctaod_core.adaptation.adaptors import takes_adaptors
 from ctaod_core.data.dataset import Dataset
 from ctaod_core.data.indexing import dataset_key
-from ctaod_core.detectors.backbones import pretrained_file
+from ctaod_core.detectors.backbones import Backbone, pretrained_file
 from ctaod_core.detectors.base import Detector
 from ctaod_core.detectors.loading import load_detector, locate_weights, weights_key
 from ctaod_core.errors import InputError
@@ -22,6 +23,7 @@ class SourceModel:
     name: str
     classes: tuple[str, ...]
     short_side: int
+    takes_adaptors: bool
     given: WeightsSpec | None  # None: trained into the store
     synthetic: bool = False
 
@@ -59,11 +61,15 @@ def plan_given_model(spec: WeightsSpec) -> SourceModel:
     name = spec.weights
     if (path := Path(name).expanduser()).exists():  # workers have another working folder
         name, spec = path.absolute().name, spec.model_copy(update={"weights": str(path.absolute())})
-    return SourceModel(_given_key(spec), name, detector.classes, detector.short_side, spec)
+    return SourceModel(
+        _given_key(spec), name, detector.classes, detector.short_side, takes_adaptors(detector.backbone), spec
+    )
 
 
 def plan_training(recipe: Recipe, datasets: Datasets) -> Training:
-    own = [datasets.indexed(datasets.labelled(spec, "train", recipe.classes)) for spec in recipe.datasets]
+    backbone = Backbone(recipe.model.backbone, pretrained=False)  # a wrong one fails here, not on a worker
+    backbone.freeze_stages(recipe.training.frozen_stages)
+    own = [datasets.indexed(datasets.with_objects(spec, recipe.classes)) for spec in recipe.datasets]
     trained = {label for dataset in own for label in dataset.objects.label[~dataset.objects.ignore].tolist()}
     if absent := [name for label, name in enumerate(recipe.classes) if label not in trained]:
         raise InputError(f"detector.classes: the training datasets have no box of: {', '.join(absent)}")
@@ -73,5 +79,9 @@ def plan_training(recipe: Recipe, datasets: Datasets) -> Training:
     name = f"faster-rcnn-{recipe.model.backbone}"
     synthetic = any(dataset.synthetic for dataset in own)
     return Training(
-        SourceModel(key, name, recipe.classes, recipe.model.short_side, None, synthetic), recipe, own
+        SourceModel(
+            key, name, recipe.classes, recipe.model.short_side, takes_adaptors(backbone), None, synthetic
+        ),
+        recipe,
+        own,
     )

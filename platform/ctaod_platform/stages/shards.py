@@ -6,6 +6,7 @@ import pyarrow as pa
 
 from ctaod_core.data.corruptions import corrupt
 from ctaod_core.data.dataset import Dataset
+from ctaod_core.data.indexing import images_key
 from ctaod_platform.stages import stage_key
 from ctaod_platform.store import Store
 
@@ -23,7 +24,7 @@ class Shard:
     def build(self, store: Store) -> None:
         encoded = [
             corrupt(
-                self.images.encoded(row),
+                self.images.image(row),
                 self.images.value("id", row),
                 self.corruption,
                 self.severity,
@@ -39,9 +40,7 @@ def plan_shards(dataset: Dataset, corruption: str, severity: int, seed: int) -> 
     shards = []
     for start in range(0, len(dataset), SHARD_IMAGES):
         images = dataset.take(range(start, min(start + SHARD_IMAGES, len(dataset))))
-        key = stage_key(
-            "shard", images.table.select(["id", "digest"]).to_pydict(), corruption, severity, seed
-        )
+        key = stage_key("shard", images_key(images), corruption, severity, seed)
         shards.append(Shard(f"shards/{key}.parquet", images, corruption, severity, seed))
     return shards
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ctaod_core.data.batching import prefetch
 from ctaod_core.data.corruptions import MIN_SIDE
 from ctaod_core.data.dataset import Dataset
 from ctaod_core.data.indexing import dataset_key
@@ -23,8 +24,8 @@ class Domain(NamedTuple):
 
     def segment(self, store: Store) -> Segment:
         def corrupted() -> Iterator[bytes]:
-            for name in self.shards:
-                yield from read_shard(store, name)
+            for images in prefetch(lambda name: read_shard(store, name), self.shards):
+                yield from images
 
         return Segment(self.name, self.dataset, corrupted if self.shards else None)
 
@@ -78,5 +79,5 @@ def _require_corruptible(dataset: Dataset) -> None:
     small = (dataset.table["width"].to_numpy() < MIN_SIDE) | (dataset.table["height"].to_numpy() < MIN_SIDE)
     if small.any():
         raise InputError(
-            f"{dataset.value('path', small.argmax())}: corruptions need sides of {MIN_SIDE} pixels or more"
+            f"{dataset.image_name(small.argmax())}: corruptions need sides of {MIN_SIDE} pixels or more"
         )

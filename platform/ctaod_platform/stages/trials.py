@@ -1,5 +1,6 @@
 """A trial: one method with one setting, over one stream."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
@@ -7,14 +8,15 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import torch
 
 from ctaod_core.adaptation.loop import DomainResult, run_stream
 from ctaod_core.adaptation.method import Context
 from ctaod_core.adaptation.methods import METHODS
 from ctaod_core.adaptation.statistics import SourceStatistics
 from ctaod_core.data.corruptions import CLEAN
-from ctaod_core.metrics.coco import Predictions
 from ctaod_core.metrics.memory import PeakMemory
+from ctaod_core.metrics.predictions import Predictions
 from ctaod_core.progress import Advance, no_progress
 from ctaod_core.runtime import DeviceName, Runtime
 from ctaod_core.settings import Settings
@@ -81,6 +83,8 @@ def measure_trial(
     on_domain: Callable[[int, DomainResult], None] = lambda position, domain: None,
 ) -> Result:
     runtime = Runtime.select(trial.device, trial.run.precision, trial.compiles)
+    if runtime.compiles:
+        torch.compiler.reset()  # earlier trials of this process would use up the limit on recompilations
     statistics = SourceStatistics.from_bytes(store.read(trial.statistics)) if trial.statistics else None
     context = Context(runtime, statistics, trial.run.batch_size, trial.seed)
     method = METHODS[trial.method](trial.model.load(store), trial.settings, context)
@@ -99,9 +103,16 @@ def measure_trial(
                 "backward_steps": domain.backward_steps,
             }
             times = {"seconds": domain.seconds, "warmup_seconds": domain.warmup_seconds}
-            domains.append({"name": domain.name, **domain.scores, **counts, **times})
+            domains.append(
+                {"name": domain.name, "mAP": None, "AP50": None, **domain.scores, **counts, **times}
+            )
     metrics = {**_over_domains(domains), "peak_memory_mb": memory.megabytes}
-    return {"metrics": metrics, "domains": domains, "run": {**runtime.describe(), "code": code_version()}}
+    run = {
+        **runtime.describe(),
+        "step": "compiled" if method.is_compiled else "eager",
+        "code": code_version(),
+    }
+    return {"metrics": metrics, "domains": domains, "run": run}
 
 
 def run_trial(trial: Trial, stream: Stream, store: Store, advance: Advance = no_progress) -> Result:
@@ -123,15 +134,20 @@ def run_trial(trial: Trial, stream: Stream, store: Store, advance: Advance = no_
     return result
 
 
-def _over_domains(domains: Sequence[Mapping[str, Any]]) -> dict[str, float]:
+def _over_domains(domains: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """Scores are over the domains that have labels, and None if there is none."""
+
     def total(key: str) -> float:
         return sum(domain[key] for domain in domains)
 
-    metrics = {score: fmean(domain[score] for domain in domains) for score in ("mAP", "AP50")}
-    shifted = [domain["mAP"] for domain in domains if domain["name"] != CLEAN]
-    if 0 < len(shifted) < len(domains):
+    scored = [domain for domain in domains if domain["mAP"] is not None]
+    metrics = {
+        score: fmean(domain[score] for domain in scored) if scored else None for score in ("mAP", "AP50")
+    }
+    shifted = [domain["mAP"] for domain in scored if not re.fullmatch(rf"{CLEAN}(-\d+)?", domain["name"])]
+    if 0 < len(shifted) < len(scored):
         metrics["mAP_without_clean"] = fmean(shifted)
-    metrics |= {f"mAP/{domain['name']}": domain["mAP"] for domain in domains}
+    metrics |= {f"mAP/{domain['name']}": domain["mAP"] for domain in scored}
     metrics |= {key: total(key) for key in ("forward_steps", "backward_steps", "warmup_seconds")}
     metrics["update_share"] = total("backward_steps") / total("forward_steps")
     metrics["fps"] = total("images") / total("seconds")

@@ -1,0 +1,76 @@
+"""Cityscapes. It ships no boxes, so they are taken from the instance masks, as detection work does."""
+
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+from ctaod_core.data.building import Record, build_dataset, object_record
+from ctaod_core.data.dataset import Dataset
+from ctaod_core.data.files import files_in, read_bytes
+from ctaod_core.data.formats import FORMATS, Format, Request
+from ctaod_core.data.images import opened
+from ctaod_core.data.layout import ImageFinder, Tree, is_split_folder
+from ctaod_core.errors import InputError
+
+_MASK = "_gtFine_instanceIds"
+_CLASSES = {
+    24: "person",
+    25: "rider",
+    26: "car",
+    27: "truck",
+    28: "bus",
+    31: "train",
+    32: "motorcycle",
+    33: "bicycle",
+}
+_NOT_EVALUATED = {29: "caravan", 30: "trailer"}
+_FIRST_INSTANCE = 1000  # below it, a pixel has a bare class id: a crowd
+
+
+def image_name(frame: str) -> str:
+    """`frame` starts with city_sequence_frame."""
+    city, sequence, number = frame.split("_")[:3]
+    return f"{city}/{city}_{sequence}_{number}_leftImg8bit.png"
+
+
+@FORMATS.register("cityscapes")
+class Cityscapes(Format):
+    def locate(self, tree: Tree) -> list[Path]:
+        return tree.above(tree.folders(".png", _MASK), is_split_folder)
+
+    def read(self, request: Request) -> Dataset:
+        path = request.annotations
+        masks = [file for file in files_in(path, ".png", depth=2) if _MASK.lower() in file.name.lower()]
+        if not masks:
+            raise InputError(
+                f"{path}: no *{_MASK}.png masks; the polygon files give other boxes and are not read"
+            )
+        split = masks[0].parents[1]
+        finder = ImageFinder([split.parent.parent / "leftImg8bit" / split.name], request.images)
+        with ThreadPoolExecutor() as pool:
+            rows = list(pool.map(_row, masks, map(read_bytes, masks)))
+        for row in rows:
+            row["path"] = finder.path(image_name(row["id"]))
+        return build_dataset(
+            path, rows, _CLASSES.values(), ignore_classes=dict.fromkeys(_NOT_EVALUATED.values())
+        )
+
+
+def _row(mask: Path, encoded: bytes) -> Record:
+    from scipy import ndimage
+
+    with opened(encoded, str(mask)) as image:
+        if not image.mode.startswith("I"):
+            raise InputError(f"{mask}: not a 16-bit image: converting it has destroyed the instance ids")
+        ids = np.asarray(image).astype(np.uint16)
+    names, objects = _CLASSES | _NOT_EVALUATED, []
+    for value, window in enumerate(ndimage.find_objects(ids), start=1):
+        label = value // _FIRST_INSTANCE or value
+        if window is not None and label in names:
+            box = window[1].start, window[0].start, window[1].stop, window[0].stop
+            area = int((ids[window] == value).sum())
+            objects.append(object_record(box, names[label], crowd=value < _FIRST_INSTANCE, area=area))
+    frame = "_".join(mask.name.split("_")[:3])
+    size = {"height": ids.shape[0], "width": ids.shape[1]}
+    return {"id": frame, "attributes": {"city": frame.partition("_")[0]}, "objects": objects, **size}

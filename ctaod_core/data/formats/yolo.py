@@ -1,0 +1,109 @@
+"""YOLO text: `class cx cy w h` as shares of the image, beside it or under `labels/` mirroring `images/`."""
+
+from pathlib import Path
+
+from ctaod_core.data.building import Record, build_dataset, object_record
+from ctaod_core.data.dataset import Dataset
+from ctaod_core.data.files import (
+    depend_on,
+    files_in,
+    listing,
+    read_lines,
+    read_yaml,
+    reading,
+    stem_of,
+    suffix_of,
+)
+from ctaod_core.data.formats import FORMATS, Format, Request
+from ctaod_core.data.images import file_size
+from ctaod_core.data.layout import ImageFinder, Tree, image_names, swapped
+
+_NOT_LABELS = {"classes", "labels", "readme", "train", "val", "valid", "test"}
+_MAX_CLASSES = 100_000
+_SLACK = 0.5  # how far a share may lie outside 0 to 1 before it is taken for pixels
+
+
+@FORMATS.register("yolo")
+class Yolo(Format):
+    rank = 4
+
+    def locate(self, tree: Tree) -> list[Path]:
+        return tree.folders(".txt", starts=r"^\d+(\.0*)?([ \t,]+[-+.\deE]+){4}")
+
+    def read(self, request: Request) -> Dataset:
+        path = request.annotations
+        folder = path if path.is_dir() else path.parent
+        files = [
+            file
+            for file in files_in(path, ".txt")
+            if stem_of(file).lower().partition(".")[0] not in _NOT_LABELS
+        ]
+        candidates = (
+            [request.images]
+            if request.images
+            else [*swapped(folder, "labels", "images"), folder, folder.parent]
+        )
+        home = next((each for each in candidates if image_names(each)), candidates[0])
+        finder, names = ImageFinder([home]), _class_names(folder)
+
+        # An image without a label file has no objects.
+        images: dict[str, Path | None] = {
+            f"{home}/{name}": None for name in image_names(home) if path.is_dir()
+        }
+        images |= {finder.path(f"{stem_of(file)}.jpg"): file for file in files}
+        rows: list[Record] = []
+        for image, file in images.items():
+            row: Record = {"id": stem_of(Path(image)), "path": image, "objects": []}
+            if depend_on(Path(image)).is_file():
+                row["height"], row["width"] = file_size(Path(image))
+            for record, line in read_lines(file) if file else []:
+                with reading(file or path, record):
+                    row["objects"].append(_object(line, names, row.get("width", 1), row.get("height", 1)))
+            rows.append(row)
+
+        used = [int(each["label"]) for row in rows for each in row["objects"] if not names]
+        names = names or {number: str(number) for number in range(max(used, default=0) + 1)}
+        ids = {str(number): name for number, name in names.items()}
+        unscaled = not all("width" in row for row in rows)
+        return build_dataset(path, rows, names.values(), category_ids=ids, unscaled=unscaled)
+
+
+def _class_names(folder: Path) -> dict[int, str]:
+    """From the nearest `.names`, `classes.txt` or YAML file with `names`; empty if there is none."""
+    roots = [root.parent for root in swapped(folder, "labels", "labels")]
+    for place in (folder, *folder.parents[: 2 if roots else 1]):
+        for file in (place / name for name in listing(place).files):
+            if suffix_of(file.name) == ".names" or file.name.lower() == "classes.txt":
+                return dict(enumerate(line for _, line in read_lines(file)))
+            if (
+                suffix_of(file.name) in (".yaml", ".yml")
+                and isinstance(data := read_yaml(file), dict)
+                and "names" in data
+            ):
+                with reading(file, "names"):
+                    pairs = (
+                        data["names"].items() if isinstance(data["names"], dict) else enumerate(data["names"])
+                    )
+                    if not all(isinstance(name, str | int | float) for _, name in (pairs := list(pairs))):
+                        raise ValueError("each name is one word or phrase")
+                    return dict(sorted((int(number), str(name)) for number, name in pairs))
+    return {}
+
+
+def _object(line: str, names: dict[int, str], width: int, height: int) -> Record:
+    label, *values = map(float, line.split())
+    if not label.is_integer() or int(label) not in (names or range(_MAX_CLASSES)):
+        raise ValueError(f"there is no class {label:g}" + (f" among the {len(names)} names" if names else ""))
+    if len(values) in (4, 5):  # a fifth is a score
+        x, y, w, h = values = values[:4]
+        box = [x - w / 2, y - h / 2, x + w / 2, y + h / 2]
+    elif len(values) >= 6 and len(values) % 2 == 0:  # a polygon
+        box = [min(values[::2]), min(values[1::2]), max(values[::2]), max(values[1::2])]
+    else:
+        raise ValueError(
+            f"a label is a class and four numbers, or a polygon; this one has {len(values)} numbers"
+        )
+    if not all(-_SLACK <= value <= 1 + _SLACK for value in values):
+        raise ValueError("its numbers are not all shares of the image between 0 and 1")
+    xyxy = [share * side for share, side in zip(box, (width, height) * 2, strict=True)]
+    return object_record(xyxy, names.get(int(label), str(int(label))))
