@@ -1,6 +1,7 @@
 """YOLO text: `class cx cy w h` as shares of the image, beside it or under `labels/` mirroring `images/`."""
 
 from pathlib import Path
+from typing import Any
 
 from ctaod_core.data.building import Record, build_dataset, object_record
 from ctaod_core.data.dataset import Dataset
@@ -81,13 +82,16 @@ def _class_names(folder: Path) -> dict[int, str]:
                 and "names" in data
             ):
                 with reading(file, "names"):
-                    pairs = (
-                        data["names"].items() if isinstance(data["names"], dict) else enumerate(data["names"])
-                    )
-                    if not all(isinstance(name, str | int | float) for _, name in (pairs := list(pairs))):
-                        raise ValueError("each name is one word or phrase")
-                    return dict(sorted((int(number), str(name)) for number, name in pairs))
+                    return _numbered(data["names"])
     return {}
+
+
+def _numbered(names: dict[Any, Any] | list[Any]) -> dict[int, str]:
+    if isinstance(names, list):
+        names = dict(enumerate(names))
+    if not (isinstance(names, dict) and all(isinstance(name, str | int | float) for name in names.values())):
+        raise ValueError("it is a list of names, or a mapping from numbers to names")
+    return dict(sorted((int(number), str(name)) for number, name in names.items()))
 
 
 def _object(line: str, names: dict[int, str], width: int, height: int) -> Record:
