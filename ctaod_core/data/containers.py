@@ -1,4 +1,4 @@
-"""Images that are no files of their own: members of zip and HDF5 files, and frames of .seq files and videos."""
+"""Images inside other files: members of zip and HDF5 files, and frames of .seq files and videos."""
 
 import functools
 import io

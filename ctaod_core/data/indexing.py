@@ -75,9 +75,10 @@ def index_dataset(dataset: Dataset, scan: pa.Table | None = None) -> Dataset:
     # A photo with an EXIF rotation may have been annotated as it is stored: the declared size tells.
     as_stored = scan["turned"].to_numpy() & (declared == found[:, ::-1]).all(1)
     for row in np.flatnonzero((declared != found).any(1) & ~as_stored)[:1]:
+        actual, annotated = ("x".join(map(str, sizes[row])) for sizes in (found, declared))
         raise InputError(
-            f"{dataset.image_name(row)}: the image is {found[row, 0]}x{found[row, 1]}, but {dataset.name} says "
-            f"{declared[row, 0]}x{declared[row, 1]}, so its boxes would not fit; use the images that were annotated"
+            f"{dataset.image_name(row)}: the image is {actual}, but {dataset.name} says {annotated}, "
+            "so its boxes would not fit; use the images that were annotated"
         )
     return dataset.with_columns(width=declared[:, 0], height=declared[:, 1], digest=scan["digest"])
 

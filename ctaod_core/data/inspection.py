@@ -92,7 +92,7 @@ def problems(dataset: Dataset, images_to_open: int | None) -> Iterator[str]:
 
     objects = dataset.objects
     beyond = (objects.xyxy[:, :2] >= sizes[objects.image, ::-1]).any(1) | (objects.xyxy[:, 2:] < 0).any(1)
-    repeated = np.ones(len(beyond), bool)
+    repeated = np.ones(len(objects.label), bool)
     repeated[
         np.unique(np.column_stack([objects.image, objects.label, objects.xyxy]), axis=0, return_index=True)[1]
     ] = False

@@ -147,9 +147,9 @@ class ImageFinder:
 
     def _by_stem(self, folder: str) -> dict[str, list[str]]:
         if folder not in self._listings:
-            self._listings[folder] = stems = defaultdict(list)
+            stems = self._listings[folder] = {}
             for name in image_names(Path(folder)):
-                stems[_folded(name.rpartition(".")[0])].append(name)
+                stems.setdefault(_folded(name.rpartition(".")[0]), []).append(name)
         return self._listings[folder]
 
 

@@ -69,8 +69,8 @@ def read_results(
         name = _text(value)
         if (row := rows.get(name, rows.get(PureWindowsPath(name).name))) is None:
             raise ValueError(
-                f"its image_id {name} is not an image of {truth.name}, whose first is {truth.value('id', 0)}; "
-                "if the ids count images from 1, pass --image-ids position"
+                f"its image_id {name} is not an image of {truth.name}, whose first is "
+                f"{truth.value('id', 0)}; if the ids count images from 1, pass --image-ids position"
             )
         return row
 
@@ -115,9 +115,8 @@ def _numbers(path: Path, entries: list[Any], key: str, shape: tuple[int, ...]) -
     def convert(some: list[Any]) -> NDArray[np.float64]:
         values = np.array([entry[key] for entry in some], np.float64)
         if some and (values.shape[1:] != shape or not np.isfinite(values).all()):
-            raise ValueError(
-                f"its {key} {str(some[0][key])[:80]} is not {'four finite numbers' if shape else 'a finite number'}"
-            )
+            expected = "four finite numbers" if shape else "a finite number"
+            raise ValueError(f"its {key} {str(some[0][key])[:80]} is not {expected}")
         return values.reshape(len(some), *shape)
 
     try:

@@ -148,7 +148,7 @@ def _curve(objects: Objects, ranked: Predictions, images: int, subset: Subset, r
     hits, absorbed = np.zeros((2, len(found)), bool)
     absorbed[pairs.first[close & ~counted[pairs.second]]] = True
 
-    # Each detection in turn takes its best free object. A tie goes to the later one, unless overlap is strict.
+    # Each detection in turn takes its best free object. Of a tie, the later; with strict overlap, the first.
     options = np.flatnonzero(close & counted[pairs.second])
     tie = pairs.second[options] * (1 if rules.strict_overlap else -1)
     options = options[np.lexsort((tie, -overlap[options], pairs.first[options]))]

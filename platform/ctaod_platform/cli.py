@@ -116,7 +116,8 @@ def _parser() -> argparse.ArgumentParser:
     listing = commands.add_parser("list", parents=[as_json], help="list the names that can be used")
     listing.add_argument(
         "kind",
-        help="detectors, methods, objectives, formats, streams, splits, class-maps, backbones, corruptions or jobs",
+        help="detectors, methods, objectives, formats, streams, splits, class-maps, backbones, "
+        "corruptions or jobs",
     )
     commands.add_parser("ui", parents=[store], help="serve MLflow on loopback").add_argument(
         "--port", type=int, default=5000

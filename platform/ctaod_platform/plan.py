@@ -132,9 +132,7 @@ class Plan:
         tested = {domain.dataset for stream in self.streams.values() for domain in stream.domains}
         digests = {digest for each in tested for digest in each.table["digest"].to_pylist()}
         if shared := len(digests.intersection(dataset.table["digest"].to_pylist())):
-            note(
-                f"{dataset.name}: {shared} of these {role} images are in a stream too, which flatters its scores"
-            )
+            note(f"{dataset.name}: {shared} {role} images are in a stream too, which flatters its scores")
 
     def _statistics(self, settings: SourceSettings, run: RunSettings) -> str:
         if not self._sources:

@@ -104,7 +104,7 @@ def relabel(dataset: Dataset, classes: Sequence[str], class_map: ClassMap | None
         else:
             label = find_class(name, classes)
         labels.append(label_of(entries[OTHERS]) if label == NO_MATCH and OTHERS in entries else label)
-        # Mapping a class that is ignored by default, such as CityPersons' riders, makes its individuals count.
+        # A class that is ignored by default, such as CityPersons' riders, counts once it is mapped.
         promoted.append(entry != NO_MATCH and name in dataset.ignore_classes)
 
     objects = dataset.objects

@@ -95,7 +95,8 @@ def _run_on_worker(config: dict[str, Any], store: Store, threads: int) -> None:
         cause = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
     tune.report({"images": images, "error": cause})
     if cause and torch.cuda.is_initialized():
-        torch.cuda.synchronize()  # raises after a fault that has spoilt the CUDA context; Tune then drops the actor
+        # Raises after a fault that has spoilt the CUDA context; Tune then drops the actor.
+        torch.cuda.synchronize()
 
 
 def run_search(

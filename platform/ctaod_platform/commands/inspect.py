@@ -70,9 +70,10 @@ def _describe(found: Mapping[str, Any], *, opened_all: bool) -> str:
     ]
     if found["labelled"]:
         parts[0] += (
-            f" ({found['images_without_boxes']:,} without boxes), {found['boxes']:,} boxes ({found['ignored']:,} ignored).\n"
-            f"Per image: {found['objects_per_image']:.2f} objects, {found['overlaps_per_image']:.2f} overlaps "
-            "(pairs of objects with an IoU over 0.5)."
+            f" ({found['images_without_boxes']:,} without boxes), "
+            f"{found['boxes']:,} boxes ({found['ignored']:,} ignored).\n"
+            f"Per image: {found['objects_per_image']:.2f} objects, "
+            f"{found['overlaps_per_image']:.2f} overlaps (pairs of objects with an IoU over 0.5)."
         )
     if len(found["splits"]) > 1:
         rows = [

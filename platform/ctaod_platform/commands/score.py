@@ -38,7 +38,7 @@ def execute(arguments: argparse.Namespace) -> Outcome:
             raise InputError(f"{truth.name}: it has no labels to score against")
         if truth.unscaled:
             raise InputError(
-                f"{truth.name}: its boxes are shares of images that are missing; name their folder with --images"
+                f"{truth.name}: its boxes are shares of missing images; name their folder with --images"
             )
         by_position = arguments.image_ids == "position"
         results = read_results(
@@ -71,7 +71,7 @@ def execute(arguments: argparse.Namespace) -> Outcome:
 def _join(
     truth: Dataset, results: Results, class_map: str | None
 ) -> tuple[Dataset, Predictions, dict[str, list[str]]]:
-    """Both in the detector's classes. Those of the truth that it lacks are reported, and not scored as zero."""
+    """Both in the detector's classes. Those of the truth that it lacks are reported, not scored as zero."""
     classes, predictions = results.classes, results.predictions
     own = scored_classes(truth)
     # A name from the file may be another spelling of a class that a number also stands for.
@@ -118,7 +118,9 @@ def _with_sizes(truth: Dataset, known: Mapping[int, tuple[int, int]]) -> Dataset
 
 
 def _describe(scores: Mapping[str, Any], about: Mapping[str, Any]) -> str:
-    heading = f"{about['detections']:,} detections on {about['images']:,} images, by the {about['rules']} rules, in percent"
+    heading = "{detections:,} detections on {images:,} images, by the {rules} rules, in percent".format_map(
+        about
+    )
     if about["metric"] == "miss-rate":
         rows = [
             [name, f"{scores['objects'][name]:,}", percent(scores[name], 2)]
