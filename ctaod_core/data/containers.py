@@ -16,6 +16,7 @@ from ctaod_core.data.images import MAX_PIXELS
 from ctaod_core.errors import InputError
 
 MAX_IMAGE_BYTES = 2**28
+_DURATION_SLACK_SECONDS = 0.5
 # The demuxer is named, since FFmpeg would otherwise follow a playlist in disguise to other files or hosts.
 VIDEO_DEMUXERS = {
     ".mp4": "mov",
@@ -116,14 +117,23 @@ class Video:
             with self._path.open("rb") as file, av.open(file, "r", format=demuxer) as container:
                 stream = container.streams.video[0]
                 stream.codec_context.options = {"max_pixels": str(MAX_PIXELS)}
-                packets = 0
-                for packet in container.demux(stream):
-                    packets += packet.size > 0
-                    yield from packet.decode()
-                if demuxer == "mov" and packets < stream.frames:
-                    raise InputError(
-                        f"{self._path}: cut short: it has {packets} of its {stream.frames} frames"
-                    )
+                frames, seconds = 0, 0.0
+                for packet in container.demux():
+                    if packet.size and packet.time_base:
+                        end = (packet.pts or packet.dts or 0) + (packet.duration or 0)
+                        seconds = max(seconds, float(end * packet.time_base))
+                    if packet.stream is stream:
+                        # AVI counts dropped frames too, which have a timestamp but no packet.
+                        frames = (
+                            (packet.dts or 0) + 1
+                            if demuxer == "avi" and packet.size
+                            else frames + (packet.size > 0)
+                        )
+                        yield from packet.decode()
+                # Matroska declares no count, only a duration that its longest track fills.
+                declared = (container.duration or 0) / av.time_base if demuxer == "matroska" else 0
+                if frames < stream.frames or seconds < declared - _DURATION_SLACK_SECONDS:
+                    raise InputError(f"{self._path}: cut short: it ends early, after {frames} frames")
         except (av.FFmpegError, IndexError, OSError) as error:
             raise InputError(f"{self._path}: cannot decode this video; is it cut short? {error}") from error
 

@@ -95,6 +95,13 @@ class Dataset:
         ]
         return Objects(np.repeat(np.arange(len(self)), pc.list_value_length(lists).to_numpy()), *columns)
 
+    @cached_property
+    def truth(self) -> Objects:
+        """For scoring: a box of an ignore class bears the label that it applies to."""
+        own = [self.ignore_classes.get(name, name) for name in self.classes]
+        labels = [self.classes.index(name) if name in self.classes else ANY_CLASS for name in own]
+        return self.objects._replace(label=np.array([*labels, ANY_CLASS])[self.objects.label])
+
     def objects_of(self, row: int) -> Objects:
         start, stop = np.searchsorted(self.objects.image, [row, row + 1])
         return self.objects.select(slice(start, stop))

@@ -94,6 +94,12 @@ def listing(folder: Path) -> Listing:
     return Listing(sorted(found.files), sorted(found.folders))
 
 
+def file_named(folder: Path, name: str) -> Path | None:
+    """The entry with this name, in any case, and perhaps gzipped."""
+    spellings = (name.lower(), f"{name.lower()}.gz")
+    return next((folder / own for kind in listing(folder) for own in kind if own.lower() in spellings), None)
+
+
 def files_in(path: Path, suffix: str, depth: int = 0) -> list[Path]:
     """The files with this suffix in a folder and `depth` levels below it; of a file, itself."""
     if depend_on(path).is_file():

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ctaod_core.data.dataset import ANY_CLASS, Dataset
-from ctaod_core.metrics.overlap import overlaps
+from ctaod_core.metrics.overlap import box_area, overlaps
 from ctaod_core.metrics.predictions import Predictions, to_xywh
 
 _IOU_50, _IOU_75 = 0, 5  # among the ten thresholds
@@ -17,7 +17,7 @@ def match(dataset: Dataset, predictions: Predictions, *, by_size: bool = False) 
     """A `COCOeval` after matching. Image and class ids are indices plus one."""
     import hotcoco
 
-    objects = dataset.objects
+    objects = dataset.truth
     scored = np.unique(objects.label[~objects.ignore])
     # COCO knows no ignore region for every class, so each class gets a crowd box in its place.
     general = np.flatnonzero(objects.label == ANY_CLASS)
@@ -97,7 +97,10 @@ def without_ignored_areas(dataset: Dataset, predictions: Predictions) -> tuple[D
 
     def clear(xyxy: NDArray[Any], image: NDArray[np.int64]) -> NDArray[np.bool_]:
         pairs = overlaps(xyxy, image, regions.xyxy, regions.image)
-        return np.bincount(pairs.first, pairs.share, len(image)) <= 0.5
+        own, other = xyxy[pairs.first], regions.xyxy[pairs.second]
+        # The challenge's script counts both end pixels of an intersection, but not of the box itself.
+        sides = np.minimum(own[:, 2:], other[:, 2:]) - np.maximum(own[:, :2], other[:, :2]) + 1
+        return np.bincount(pairs.first, sides.prod(1), len(image)) - 0.01 <= 0.5 * box_area(xyxy)
 
     kept = dataset.with_objects(objects.select(clear(objects.xyxy, objects.image)))
     return kept, predictions.select(clear(predictions.xyxy, predictions.image))

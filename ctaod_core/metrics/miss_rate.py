@@ -109,7 +109,7 @@ def miss_rate_summary(
 
 
 def subset_curves(dataset: Dataset, predictions: Predictions, label: int, rules: Rules) -> dict[str, Curve]:
-    objects = dataset.objects.select(np.isin(dataset.objects.label, [label, ANY_CLASS]))
+    objects = dataset.truth.select(np.isin(dataset.truth.label, [label, ANY_CLASS]))
     ranked = predictions.select(predictions.label == label).best_first()
     by_image = np.argsort(ranked.image, kind="stable")
     place = np.arange(len(by_image)) - np.searchsorted(ranked.image[by_image], ranked.image[by_image])

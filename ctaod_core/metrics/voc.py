@@ -11,7 +11,7 @@ from ctaod_core.metrics.predictions import Predictions
 
 def voc_summary(dataset: Dataset, predictions: Predictions) -> dict[str, Any]:
     """`AP50`, and under `classes` each class's. None where there are no objects."""
-    objects, ranked = dataset.objects, predictions.best_first()
+    objects, ranked = dataset.truth, predictions.best_first()
     scores = {
         name: _average_precision(
             objects.select(np.isin(objects.label, [label, ANY_CLASS])), ranked.select(ranked.label == label)

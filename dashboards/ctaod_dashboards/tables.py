@@ -9,11 +9,14 @@ def percent(fraction: float | None, decimals: int = 1) -> str:
     return "undefined" if fraction is None else f"{100 * fraction:.{decimals}f}"
 
 
+def printable(text: str) -> str:
+    """Without the control characters that would steer a terminal."""
+    return "".join(letter if letter.isprintable() or letter == "\n" else " " for letter in text)
+
+
 def _cell(text: str) -> str:
     """Class names come from users' files, and must steer neither Markdown nor the terminal."""
-    return re.sub(
-        r"([\\|<\[`])", r"\\\1", "".join(letter if letter.isprintable() else " " for letter in text)
-    )
+    return re.sub(r"([\\|<\[`])", r"\\\1", printable(text).replace("\n", " "))
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ctaod_core.errors import InputError
+from ctaod_dashboards.tables import printable
 from ctaod_platform.console import note, stdout_to_stderr
 
 
@@ -145,6 +146,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     sys.stdout.write(
         json.dumps(outcome.value, allow_nan=False) + "\n"
         if getattr(arguments, "json", False)
-        else outcome.text
+        else printable(outcome.text)
     )
     return int(outcome.status)

@@ -9,11 +9,13 @@ from typing import NoReturn
 
 from tqdm import tqdm
 
+from ctaod_dashboards.tables import printable
+
 _LOG_INTERVAL_SECONDS = 15
 
 
 def note(message: str) -> None:
-    tqdm.write(message, file=sys.stderr)
+    tqdm.write(printable(message), file=sys.stderr)
 
 
 class _Lines(io.StringIO):

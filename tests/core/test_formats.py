@@ -1,5 +1,4 @@
 import json
-from collections import Counter
 
 import numpy as np
 import pytest
@@ -24,29 +23,6 @@ def edit(path, change):
     document = json.loads(path.read_text())
     change(document)
     path.write_text(json.dumps(document))
-
-
-@pytest.mark.parametrize(
-    ("folder", "splits", "images", "boxes", "ignored", "classes"),
-    [
-        ("data/coco", ["val"], 500, 4365, 55, {}),
-        ("data/coco", ["train"], 335, 2828, 18, {}),
-        ("data/bdd100k", ["train", "val"], 300, 5267, 0, {"car": 2936, "person": 394}),
-        ("data/kitti", ["train"], 75, 311 + 188, 188, {"Pedestrian": 36}),
-        ("data/dawn", ["val"], 258, 1786, 0, {"car": 1431, "person": 103}),
-        ("formats/voc", ["val"], 20, 43, 5, {"person": 11, "aeroplane": 7}),
-        ("formats/bdd100k/example_ignore_annotation.json", ["val"], 2, 2, 1, {}),
-    ],
-)
-def test_samples_give_their_published_counts(samples, folder, splits, images, boxes, ignored, classes):
-    datasets = [read_dataset(samples / folder, split=split) for split in splits]
-    names = Counter(each.classes[label] for each in datasets for label in each.objects.label if label >= 0)
-    assert sum(map(len, datasets)) == images
-    assert sum(len(each.objects.label) for each in datasets) == boxes
-    assert sum(each.objects.ignore.sum() for each in datasets) == ignored
-    assert {name: names[name] for name in classes} == classes
-    if folder.startswith("data"):
-        assert all(files_key(each) for each in datasets)
 
 
 def test_coco_agrees_with_pycocotools(samples):

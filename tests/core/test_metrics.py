@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
+from torchvision.ops import box_iou
 
 from ctaod_core.data.class_maps import relabel
 from ctaod_core.data.reading import read_dataset
@@ -12,6 +13,7 @@ from ctaod_core.metrics.bootstrap import paired_gain, weighted_map
 from ctaod_core.metrics.coco import coco_scores
 from ctaod_core.metrics.memory import PeakMemory
 from ctaod_core.metrics.predictions import Predictions
+from ctaod_core.metrics.voc import voc_summary
 from ctaod_core.runtime import keep_freed_memory
 from support import scenes, write_coco
 
@@ -46,6 +48,33 @@ def test_scores_equal_pycocotools(tmp_path, seed):
 
 def test_scores_equal_pycocotools_on_real_annotations(samples):
     assert_equals_pycocotools(samples / "data/coco/annotations/instances_val2017.json", 0)
+
+
+def naive_voc(dataset, predictions, label):
+    objects, taken, hits = dataset.objects.select(dataset.objects.label == label), set(), []
+    for index in np.argsort(-predictions.score):
+        if predictions.label[index] == label:
+            pair = (torch.tensor(boxes).double() for boxes in (predictions.xyxy[index, None], objects.xyxy))
+            overlap = box_iou(*pair)[0].numpy() * (objects.image == predictions.image[index])
+            if overlap.max() < 0.5:
+                hits.append(False)
+            elif not objects.ignore[best := overlap.argmax()]:
+                hits.append(best not in taken)
+                taken.add(best)
+    recall, precision = (
+        np.cumsum(hits) / (~objects.ignore).sum(),
+        np.cumsum(hits) / (np.arange(len(hits)) + 1),
+    )
+    return sum(step * precision[rank:].max() for rank, step in enumerate(np.diff(recall, prepend=0)))
+
+
+@given(st.integers(0, 10_000))
+def test_voc_equals_its_naive_form(seed):
+    difficult = np.random.default_rng(seed).random(len(SCENES.objects.label)) < 0.2
+    dataset = SCENES.with_objects(SCENES.objects._replace(ignore=difficult))
+    predictions = noisy_predictions(dataset, seed, noise=3)
+    expected = np.mean([naive_voc(dataset, predictions, label) for label in (0, 1)])
+    assert voc_summary(dataset, predictions)["AP50"] == pytest.approx(expected) and 0.1 < expected < 0.95
 
 
 def test_no_detections_score_zero():

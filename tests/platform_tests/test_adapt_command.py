@@ -8,17 +8,7 @@ from ctaod_core.adaptation.method import Context
 from ctaod_core.adaptation.methods.direct import Direct, DirectSettings
 from ctaod_core.data.reading import read_dataset
 from ctaod_core.data.streams import corrupted_segment
-from ctaod_platform.cli import main
 from support import DETR, FP32, run
-
-
-@pytest.fixture
-def command(capfd):
-    def result(*arguments):
-        assert main([*map(str, arguments), "--json"]) == 0
-        return json.loads(capfd.readouterr().out)
-
-    return result
 
 
 def test_adapt_prints_one_json_value_with_the_promised_keys(workspace):

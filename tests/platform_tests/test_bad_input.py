@@ -5,22 +5,17 @@ import shutil
 import pytest
 import torch
 
-from ctaod_platform.cli import main
 from ctaod_platform.config import apply_overrides, read_config
 from support import SMALL_SYNTHETIC_SWEEP
 
 
 @pytest.fixture
-def refusal(workspace, tmp_path, capfd, monkeypatch):
+def refusal(refusal, workspace, tmp_path, monkeypatch):
     monkeypatch.setattr("ray.init", lambda *args, **kwargs: pytest.fail("Ray was started"))
 
     def message(*settings, config=workspace / "sweep.yaml", command=None):
         command = command or ["run", "sweep_skip", "--config", config]
-        options = [*command, "--store", tmp_path / "store", *(["--set", *settings] if settings else [])]
-        assert main([str(option) for option in options]) == 2
-        out, err = capfd.readouterr()
-        assert out == "" and err.count("error: ") == 1 and "Traceback" not in err
-        return err
+        return refusal(*command, "--store", tmp_path / "store", *(["--set", *settings] if settings else []))
 
     return message
 

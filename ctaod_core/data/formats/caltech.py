@@ -1,14 +1,15 @@
 """Caltech Pedestrians: the original .vbb annotations, the new text ones, and the .seq videos."""
 
+import functools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from ctaod_core.data.building import Record, build_dataset, from_xywh, object_record
 from ctaod_core.data.containers import Seq
 from ctaod_core.data.dataset import Dataset
-from ctaod_core.data.files import depend_on, files_in, read_lines, read_matlab, reading, stem_of
+from ctaod_core.data.files import file_named, files_in, read_lines, read_matlab, reading, stem_of
 from ctaod_core.data.formats import FORMATS, Format, Request
 from ctaod_core.data.layout import ImageFinder, Tree
 
@@ -47,8 +48,9 @@ class Caltech(Format):
 
         roots = [request.images] if request.images else [path, *path.parents[:3]]
         finder = ImageFinder([root / "images" for root in roots], request.images)
+        find_video = functools.cache(file_named)
         rows = [
-            {"id": name, "objects": objects, **_image(name, finder, roots)}
+            {"id": name, "objects": objects, **_image(name, finder, roots, find_video)}
             for name, objects in frames.items()
         ]
         others = {each["label"] for objects in frames.values() for each in objects} - {"person"}
@@ -60,12 +62,14 @@ def _is_training(name: str) -> bool:
     return bool(match and int(match[1]) <= _LAST_TRAINING_SET)
 
 
-def _image(name: str, finder: ImageFinder, roots: list[Path]) -> Record:
+def _image(
+    name: str, finder: ImageFinder, roots: list[Path], find_video: Callable[[Path, str], Path | None]
+) -> Record:
     """An extracted image, or else the frame of its video."""
     if not finder.find(name) and (match := _FRAME.fullmatch(name)):
         for root in roots:
             for folder in ("", "videos"):
-                if depend_on(video := root / folder / match[1] / f"{match[2]}.seq").is_file():
+                if video := find_video(root / folder / match[1], f"{match[2]}.seq"):
                     return {"path": str(video), "member": str(int(match[3]))}
     return {"path": finder.path(name)}
 

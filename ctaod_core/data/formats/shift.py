@@ -4,7 +4,7 @@ from pathlib import Path
 
 from ctaod_core.data.building import build_dataset
 from ctaod_core.data.dataset import Dataset
-from ctaod_core.data.files import depend_on
+from ctaod_core.data.files import depend_on, file_named
 from ctaod_core.data.formats import FORMATS, Format, Request
 from ctaod_core.data.layout import ImageFinder, Tree
 from ctaod_core.data.scalabel import read_frames
@@ -21,8 +21,8 @@ class Shift(Format):
     def read(self, request: Request) -> Dataset:
         path = request.annotations
         rows, config = read_frames(path)
-        candidates = [depend_on(path.parent / name) for name in _IMAGES]
-        images = request.images or next((each for each in candidates if each.exists()), candidates[0])
+        present = filter(None, (file_named(path.parent, name) for name in _IMAGES))
+        images = request.images or next(present, path.parent / _IMAGES[0])
         finder = ImageFinder([images]) if depend_on(images).is_dir() else None
         size = {side: int(value) for side, value in (config.get("imageSize") or {}).items()}
         for row in rows:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from ctaod_core.data.building import Record, build_dataset, from_xywh, object_record
 from ctaod_core.data.dataset import Dataset
-from ctaod_core.data.files import depend_on, read_lines, reading
+from ctaod_core.data.files import file_named, read_lines, reading
 from ctaod_core.data.formats import FORMATS, Format, Request
 from ctaod_core.data.layout import ImageFinder, Tree, words
 
@@ -18,18 +18,14 @@ class WiderPedestrian(Format):
 
     def read(self, request: Request) -> Dataset:
         path = request.annotations
-        listed, ignored = (
-            depend_on(path.with_name(path.name.replace("bbox", kind))) for kind in ("list", "ignore")
-        )
-        objects: dict[str, list[Record]] = (
-            {line: [] for _, line in read_lines(listed)} if listed.exists() else {}
-        )
-        is_closed = bool(objects)
-        for file, label in ((path, "pedestrian"), *([(ignored, "ignore")] if ignored.exists() else [])):
+        split = path.name.partition("_")[0]
+        listed, ignored = (file_named(path.parent, f"{split}_{kind}.txt") for kind in ("list", "ignore"))
+        objects: dict[str, list[Record]] = {line: [] for _, line in read_lines(listed)} if listed else {}
+        for file, label in ((path, "pedestrian"), *([(ignored, "ignore")] if ignored else [])):
             for record, line in read_lines(file):
                 with reading(file, record):
                     name, *numbers = line.split()
-                    if is_closed and name not in objects:
+                    if listed and name not in objects:
                         raise ValueError(f"{name} is not in {listed.name}")
                     boxes = [from_xywh(numbers[start : start + 4]) for start in range(0, len(numbers), 4)]
                     objects.setdefault(name, []).extend(
