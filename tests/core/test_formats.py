@@ -110,7 +110,8 @@ def test_voc_boxes_are_one_based_and_entities_are_refused(tmp_path):
     )
     (tmp_path / "a.xml").write_text(xml)
     dataset = read_dataset(tmp_path)
-    assert (dataset.classes, dataset.objects.xyxy.tolist()) == (("dog",), [[0, 0, 10, 20]])
+    assert dataset.classes[dataset.objects.label.item()] == "dog"
+    assert dataset.objects.xyxy.tolist() == [[0, 0, 10, 20]]
     (tmp_path / "a.xml").write_text('<!DOCTYPE a [<!ENTITY e "dog">]>' + xml.replace("dog", "&e;"))
     with pytest.raises(InputError, match=r"a\.xml: a DOCTYPE"):
         read_dataset(tmp_path)
