@@ -1,10 +1,12 @@
-"""Our own detector files: safetensors, with the settings and classes in the header."""
+"""Reading weight files, and writing our own: safetensors, with the settings and classes in the header."""
 
+import argparse
 import json
 from collections.abc import Mapping
 from pathlib import Path
 
 import safetensors.torch
+import torch
 from torch import Tensor
 
 from ctaod_core.detectors.faster_rcnn import FasterRcnn, FasterRcnnSettings
@@ -13,6 +15,11 @@ from ctaod_core.settings import parse_settings
 
 FORMAT_VERSION = 1
 _HEADER_KEY = "ctaod"
+# For the user to run. detectron2's model zoo pickles NumPy arrays.
+_CONVERT_PICKLE = (
+    "import pickle, sys, torch; model = pickle.load(open(sys.argv[1], 'rb'), encoding='latin1')['model']; "
+    "torch.save({name: torch.as_tensor(array) for name, array in model.items()}, sys.argv[2])"
+)
 
 
 def detector_bytes(detector: FasterRcnn) -> bytes:
@@ -34,6 +41,29 @@ def read_safetensors(path: Path) -> tuple[dict[str, Tensor], str | None]:
             return {name: file.get_tensor(name) for name in names}, header
     except (OSError, safetensors.SafetensorError) as error:
         raise InputError(f"{path}: not a readable safetensors file: {error}") from error
+
+
+def read_torch_file(path: Path) -> Mapping[str, Tensor]:
+    try:
+        # torchvision's training script saves its command-line arguments beside the weights.
+        with torch.serialization.safe_globals([argparse.Namespace]):
+            state = torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # the unpickler raises whatever the broken file provokes
+        advice = (
+            f'if you trust it, convert it: python -c "{_CONVERT_PICKLE}" model.pkl model.pth'
+            if path.suffix == ".pkl"
+            else "save the model with torch.save(model.state_dict(), path)"
+        )
+        raise InputError(
+            f"{path}: not a checkpoint that can be read without running its code ({type(error).__name__}); "
+            + advice
+        ) from error
+    for wrapper in ("model", "state_dict", "model_state_dict"):
+        if isinstance(state, Mapping) and wrapper in state:
+            state = state[wrapper]
+    if not isinstance(state, Mapping) or not all(isinstance(value, Tensor) for value in state.values()):
+        raise InputError(f"{path}: holds no state dict")
+    return state
 
 
 def restore_detector(weights: Mapping[str, Tensor], header_text: str, origin: str) -> FasterRcnn:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from ctaod_core.data.records import Detections, DetectorOutput, FeatureMap, Images, Regions, Targets
 from ctaod_core.detectors.backbones import PYRAMID_STRIDES, Backbone, FeaturePyramid, timm_model
 from ctaod_core.detectors.base import Detector
+from ctaod_core.detectors.block_variants import move_strides_to_1x1, use_detection_swin
 from ctaod_core.detectors.box_head import BoxHead, box_losses, final_boxes, sample_regions
 from ctaod_core.detectors.proposal_head import ProposalHead, proposal_losses, propose
 from ctaod_core.detectors.roi_align import roi_align
@@ -16,16 +17,20 @@ from ctaod_core.settings import Settings
 
 class FasterRcnnSettings(Settings):
     backbone: str = "resnet50"
+    stride_in_1x1: bool = False  # ResNet bottlenecks stride in their first convolution
+    detection_swin: bool = False  # Swin blocks pad before they shift, and their norms' epsilon is 1e-6
     short_side: int = Field(800, ge=32, le=4096)
     pyramid_channels: PositiveInt = 256
     pyramid_norm: bool = False
     anchor_sizes: tuple[PositiveFloat, ...] = Field((32, 64, 128, 256, 512), min_length=5, max_length=5)
     aspect_ratios: tuple[PositiveFloat, ...] = Field((0.5, 1, 2), min_length=1)
+    exact_anchors: bool = False  # corners are not rounded, and each level is spaced by its stride
     proposal_convs: PositiveInt = 1
     proposals: PositiveInt = 1000
     training_proposals: PositiveInt = 2000
     training_regions: int = Field(512, ge=4)
     canonical_size: PositiveFloat = 224
+    aligned_pooling: bool = False  # RoIAlign shifts by half a cell, and samples about once per cell
     head_convs: int = Field(0, ge=0)
     head_widths: tuple[PositiveInt, ...] = Field((1024, 1024), min_length=1)
     norm_eps: float = Field(1e-5, ge=0)
@@ -48,9 +53,17 @@ class FasterRcnn(Detector):
         self.settings = settings
         channels = settings.pyramid_channels
         self.stages = Backbone(settings.backbone, pretrained=pretrained)
+        if settings.stride_in_1x1:
+            move_strides_to_1x1(self.stages)
+        if settings.detection_swin:
+            use_detection_swin(self.stages)
         self.pyramid = FeaturePyramid(self.stages.channels, channels, norm=settings.pyramid_norm)
         self.proposal_head = ProposalHead(
-            channels, settings.proposal_convs, settings.anchor_sizes, settings.aspect_ratios
+            channels,
+            settings.proposal_convs,
+            settings.anchor_sizes,
+            settings.aspect_ratios,
+            exact_anchors=settings.exact_anchors,
         )
         self.box_head = BoxHead(channels, settings.head_convs, settings.head_widths, len(classes))
         for module in self.modules():
@@ -99,4 +112,6 @@ class FasterRcnn(Detector):
         return self._region_features(levels, targets.xyxy), targets.is_object()
 
     def _region_features(self, levels: Sequence[Tensor], xyxy: Tensor) -> Tensor:
-        return self.box_head.features(roi_align(levels[:4], xyxy, self.settings.canonical_size))
+        settings = self.settings
+        pooled = roi_align(levels[:4], xyxy, settings.canonical_size, aligned=settings.aligned_pooling)
+        return self.box_head.features(pooled)

@@ -5,20 +5,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ctaod_core.detectors.base import Detector
-from ctaod_core.detectors.checkpoints import read_safetensors, restore_detector
+from ctaod_core.detectors.checkpoints import read_safetensors, read_torch_file, restore_detector
+from ctaod_core.detectors.detectron2_import import import_detectron2, is_detectron2
 from ctaod_core.detectors.detr import load_detr
-from ctaod_core.detectors.torchvision_import import (
-    NAMED_WEIGHTS,
-    import_torchvision,
-    named_weights_file,
-    read_torch_file,
-)
+from ctaod_core.detectors.torchvision_import import NAMED_WEIGHTS, import_torchvision, named_weights_file
 from ctaod_core.errors import InputError, unknown_name
 from ctaod_core.hashing import content_key, file_digest
 from ctaod_core.hub import MODEL_FILES, hub_folder
 
 NAMED_DETECTORS = ("facebook/detr-resnet-50", "fasterrcnn_resnet50_fpn", "fasterrcnn_resnet50_fpn_v2")
-_FILE_SUFFIXES = (".pth", ".pt", ".ckpt", ".bin", ".safetensors")
+_FILE_SUFFIXES = (".pth", ".pt", ".ckpt", ".bin", ".pkl", ".safetensors")
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 
 
@@ -55,6 +51,8 @@ def load_detector(name: str | Path, classes: Sequence[str] | None = None) -> Det
         weights, header = (
             read_safetensors(path) if path.suffix == ".safetensors" else (read_torch_file(path), None)
         )
+        if header is None and is_detectron2(weights):
+            return import_detectron2(weights, str(path), classes)
         if header is None:
             return import_torchvision(weights, str(path), classes, file_digest(path))
         detector = restore_detector(weights, header, str(path))

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from ctaod_core.data.records import Images, Targets
 from ctaod_core.detectors import boxes
+from ctaod_core.detectors.backbones import PYRAMID_STRIDES
 from ctaod_core.detectors.nms import survivors
 from ctaod_core.detectors.sampling import assign, draw
 
@@ -30,9 +31,16 @@ class ProposalHead(nn.Module):
     cell_anchors: Tensor
 
     def __init__(
-        self, channels: int, depth: int, sizes: Sequence[float], aspect_ratios: Sequence[float]
+        self,
+        channels: int,
+        depth: int,
+        sizes: Sequence[float],
+        aspect_ratios: Sequence[float],
+        *,
+        exact_anchors: bool = False,
     ) -> None:
         super().__init__()
+        self.exact_anchors = exact_anchors
         self.convs = nn.ModuleList(nn.Conv2d(channels, channels, 3, padding=1) for _ in range(depth))
         self.objectness = nn.Conv2d(channels, len(aspect_ratios), 1)
         self.offsets = nn.Conv2d(channels, 4 * len(aspect_ratios), 1)
@@ -42,8 +50,8 @@ class ProposalHead(nn.Module):
                 nn.init.zeros_(layer.bias)
         tall = torch.tensor(aspect_ratios).sqrt()
         half = torch.tensor(sizes)[:, None, None] * torch.stack([1 / tall, tall], -1) / 2
-        # (levels, ratios, 4)
-        self.register_buffer("cell_anchors", torch.cat([-half, half], -1).round(), persistent=False)
+        corners = torch.cat([-half, half], -1)  # (levels, ratios, 4)
+        self.register_buffer("cell_anchors", corners if exact_anchors else corners.round(), persistent=False)
 
     def forward(self, levels: Sequence[Tensor], images: Images) -> AnchorPredictions:
         predictions = AnchorPredictions([], [], [])
@@ -51,9 +59,13 @@ class ProposalHead(nn.Module):
             for conv in self.convs:
                 level = functional.relu(conv(level), inplace=True)
             batch, _, height, width = level.shape
-            # Whole-pixel spacing from the padded size, as torchvision's weights expect: P6 is not always 64.
-            rows = torch.arange(height, device=level.device) * (images.pixels.shape[2] // height)
-            columns = torch.arange(width, device=level.device) * (images.pixels.shape[3] // width)
+            if self.exact_anchors:
+                down = across = PYRAMID_STRIDES[number]
+            else:
+                # Whole pixels from the padded size, as torchvision's weights expect: P6 is not always 64.
+                down, across = images.pixels.shape[2] // height, images.pixels.shape[3] // width
+            rows = torch.arange(height, device=level.device) * down
+            columns = torch.arange(width, device=level.device) * across
             y, x = torch.meshgrid(rows, columns, indexing="ij")
             anchors = torch.stack([x, y, x, y], -1)[:, :, None] + self.cell_anchors[number]
             predictions.anchors.append(anchors.reshape(-1, 4))

@@ -1,7 +1,5 @@
 """torchvision's Faster R-CNN checkpoints on ResNet backbones, both head versions."""
 
-import argparse
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,8 +9,8 @@ from torch import Tensor
 from torchvision.models.detection import FasterRCNN_ResNet50_FPN_V2_Weights, FasterRCNN_ResNet50_FPN_Weights
 
 from ctaod_core.detectors.checkpoints import load_strictly
-from ctaod_core.detectors.faster_rcnn import FasterRcnn, FasterRcnnSettings
-from ctaod_core.detectors.roi_align import GRID
+from ctaod_core.detectors.faster_rcnn import FasterRcnn
+from ctaod_core.detectors.foreign_weights import class_names, put_channels_last, renamed, settings_of
 from ctaod_core.errors import InputError
 
 _V1, _V2 = FasterRCNN_ResNet50_FPN_Weights.COCO_V1, FasterRCNN_ResNet50_FPN_V2_Weights.COCO_V1
@@ -25,14 +23,6 @@ NAMED_WEIGHTS = {
     "FasterRCNN_ResNet50_FPN_V2_Weights.DEFAULT": _V2,
 }
 
-# By whether the blocks are bottlenecks, and how many the third stage has.
-_RESNETS = {
-    (False, 2): "resnet18",
-    (False, 6): "resnet34",
-    (True, 6): "resnet50",
-    (True, 23): "resnet101",
-    (True, 36): "resnet152",
-}
 # The published first version predates the extra `.0` that torchvision's modules have now.
 _RENAMES = (
     (r"^backbone\.(fpn\.\w+\.\d)\.(weight|bias)$", r"backbone.\1.0.\2"),
@@ -68,36 +58,16 @@ def _published_hash(weights: Any) -> str:
     return Path(weights.url).stem.rpartition("-")[2]
 
 
-def read_torch_file(path: Path) -> Mapping[str, Tensor]:
-    try:
-        # torchvision's training script saves its command-line arguments beside the weights.
-        with torch.serialization.safe_globals([argparse.Namespace]):
-            state = torch.load(path, map_location="cpu", weights_only=True)
-    except Exception as error:  # the unpickler raises whatever the broken file provokes
-        raise InputError(
-            f"{path}: not a checkpoint that can be read without running its code ({type(error).__name__}); "
-            "save the model with torch.save(model.state_dict(), path)"
-        ) from error
-    for wrapper in ("model", "state_dict", "model_state_dict"):
-        if isinstance(state, Mapping) and wrapper in state:
-            state = state[wrapper]
-    if not isinstance(state, Mapping) or not all(isinstance(value, Tensor) for value in state.values()):
-        raise InputError(f"{path}: holds no state dict")
-    return state
-
-
 def import_torchvision(
     state: Mapping[str, Tensor], origin: str, classes: Sequence[str] | None = None, digest: str = ""
 ) -> FasterRcnn:
     """`classes` leaves out the background. `digest` is the file's SHA-256."""
-    weights = {_renamed(str(name)): tensor for name, tensor in state.items()}
+    weights = renamed(state, _RENAMES)
     try:
-        settings = _settings_of(weights, digest)
-        first = weights["box_head.linears.0.weight"]
-        # torchvision flattens a region channels first, and puts the background first.
-        weights["box_head.linears.0.weight"] = (
-            first.unflatten(1, (-1, GRID * GRID)).transpose(1, 2).flatten(1)
-        )
+        # torchvision runs its published first version without epsilon, as it was trained.
+        settings = settings_of(weights, norm_eps=0.0 if digest.startswith(_published_hash(_V1)) else 1e-5)
+        put_channels_last(weights)
+        # torchvision puts the background first.
         for kind in ("weight", "bias"):
             weights[f"box_head.classifier.{kind}"] = weights[f"box_head.classifier.{kind}"].roll(-1, 0)
             weights[f"box_head.regressor.{kind}"] = weights[f"box_head.regressor.{kind}"][4:]
@@ -107,41 +77,6 @@ def import_torchvision(
             f"(missing or misshapen: {error})"
         ) from error
 
-    count = len(weights["box_head.classifier.bias"]) - 1
-    coco = _V1.meta["categories"][1:]
-    classes = classes or (coco if count == len(coco) else ())
-    if len(classes) != count:
-        raise InputError(
-            f"{origin}: the checkpoint has {count} classes besides the background, but {len(classes)} names; "
-            "list them in label order with the `classes` setting"
-        )
-    detector = FasterRcnn(settings, classes)
+    detector = FasterRcnn(settings, class_names(weights, classes, _V1.meta["categories"][1:], origin))
     load_strictly(detector, weights, origin)
     return detector
-
-
-def _renamed(name: str) -> str:
-    name = name.removeprefix("module.")
-    for pattern, replacement in _RENAMES:
-        name = re.sub(pattern, replacement, name)
-    return name
-
-
-def _settings_of(weights: Mapping[str, Tensor], digest: str) -> FasterRcnnSettings:
-    def count(prefix: str) -> int:
-        return len(
-            {name.removeprefix(prefix).partition(".")[0] for name in weights if name.startswith(prefix)}
-        )
-
-    channels = len(weights["pyramid.lateral.3.0.weight"])
-    layers = max(count("box_head.linears."), 1)
-    return FasterRcnnSettings(
-        backbone=_RESNETS["stages.body.layer1.0.conv3.weight" in weights, count("stages.body.layer3.")],
-        pyramid_channels=channels,
-        pyramid_norm="pyramid.lateral.0.1.weight" in weights,
-        proposal_convs=max(count("proposal_head.convs."), 1),
-        head_convs=count("box_head.convs."),
-        head_widths=tuple(len(weights[f"box_head.linears.{layer}.weight"]) for layer in range(layers)),
-        # torchvision runs its published first version without epsilon, as it was trained.
-        norm_eps=0.0 if digest.startswith(_published_hash(_V1)) else 1e-5,
-    )

@@ -98,6 +98,45 @@ def test_roi_align_and_its_gradient_agree_with_torchvision(seed):
     torch.testing.assert_close(*gradients, atol=1e-3, rtol=0)
 
 
+def adaptively_pooled(levels, regions):
+    """torchvision's aligned RoIAlign, box by box on the level that the FPN paper gives it."""
+    pooled = []
+    for image, own in enumerate(regions):
+        for box in own:
+            level = int((4 + (torchvision.ops.box_area(box[None]).sqrt() / 224).log2()).floor().clamp(2, 5))
+            cells = levels[level - 2][image, None]
+            pooled.append(torchvision.ops.roi_align(cells, [box[None]], 7, 2**-level, 0, aligned=True))
+    return torch.cat(pooled)
+
+
+@given(seeds)
+def test_aligned_roi_align_and_its_gradient_agree_with_torchvision(seed):
+    torch.manual_seed(seed)
+    levels = [torch.randn(2, 2, 200 >> level, 336 >> level, requires_grad=True) for level in range(4)]
+    size, stretch = 2 ** (2 + 8 * torch.rand(2, 30, 1)), 5.5 ** (torch.rand(2, 30, 1) - 0.5)
+    limit = torch.tensor([1333, 800])
+    sides = torch.minimum(size * torch.cat([stretch, 1 / stretch], -1), limit)
+    corners = torch.rand(2, 30, 2) * (limit - sides + 80) - 40  # some are partly outside
+    regions = torch.cat([corners, corners + sides], -1)
+    theirs = adaptively_pooled(levels, regions)
+    ours = roi_align(levels, regions, 224, aligned=True).flatten(0, 1).permute(0, 3, 1, 2)
+    torch.testing.assert_close(ours, theirs, atol=2e-4, rtol=0)
+    upstream = torch.randn_like(ours)
+    gradients = [
+        torch.autograd.grad(each, levels, upstream, materialize_grads=True) for each in (ours, theirs)
+    ]
+    torch.testing.assert_close(*gradients, atol=1e-3, rtol=0)
+
+
+def test_aligned_roi_align_spans_boxes_that_want_more_samples_than_it_has():
+    """Where each cell holds its own coordinates, a bin's value is the centre of what it reads."""
+    grids = [torch.meshgrid(*[torch.arange(512.0 / 2**level)] * 2, indexing="ij") for level in range(4)]
+    levels = [torch.stack(grid)[None] for grid in grids]
+    regions = torch.tensor([[[9.0, 50, 1333, 58], [70, 20, 102, 380], [30, 40, 2000, 1900]]])
+    ours = roi_align(levels, regions, 224, aligned=True)[0].permute(0, 3, 1, 2)
+    torch.testing.assert_close(ours, adaptively_pooled(levels, regions), atol=0.2, rtol=0)
+
+
 def test_candidates_in_an_ignore_region_are_neither_object_nor_background():
     truth = torch.tensor([[[0.0, 0, 10, 10], [50, 50, 100, 100]]])
     flags = torch.tensor([[False, True]])
