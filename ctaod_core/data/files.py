@@ -1,5 +1,6 @@
 """The readers' only way to the disk: it enforces limits, and notes what a result depends on."""
 
+import gc
 import gzip
 import io
 import json
@@ -43,6 +44,18 @@ def recording_dependencies() -> Iterator[dict[str, str]]:
         yield touched
     finally:
         _touched.reset(token)
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Python's garbage collector would walk a large file's millions of fresh objects again and again."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def depend_on(path: Path) -> Path:

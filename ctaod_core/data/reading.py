@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ctaod_core.data.dataset import Dataset
-from ctaod_core.data.files import reading, suffix_of
+from ctaod_core.data.files import collector_paused, reading, suffix_of
 from ctaod_core.data.formats import FORMATS, Request
 from ctaod_core.data.layout import Tree, words
 from ctaod_core.errors import InputError
@@ -69,6 +69,6 @@ def _choose(root: Path, found: list[Path], split: str) -> Path:
 
 
 def _read(format: str, annotations: Path, images: str | Path | None, split: str | None) -> Dataset:
-    with reading(annotations):
+    with reading(annotations), collector_paused():
         dataset = FORMATS[format]().read(Request(annotations, _absolute(images) if images else None, split))
     return replace(dataset, format=format)

@@ -1,19 +1,37 @@
 """Files of detections: COCO's results list, and CrowdHuman's .odgt."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from itertools import chain
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from ctaod_core.data.class_maps import scored_classes
 from ctaod_core.data.class_maps.coco_names import COCO_CLASSES, COCO_IDS
 from ctaod_core.data.dataset import Dataset
-from ctaod_core.data.files import malformed, read_json, read_lines, reading, suffix_of
+from ctaod_core.data.files import (
+    collector_paused,
+    malformed,
+    read_bytes,
+    read_json,
+    read_lines,
+    reading,
+    suffix_of,
+)
 from ctaod_core.errors import InputError
 from ctaod_core.metrics.predictions import Predictions, to_xywh
+
+
+class _Entry(msgspec.Struct, gc=False):
+    image_id: int | float | str
+    category_id: int | float | str
+    bbox: tuple[float, float, float, float]
+    score: float
 
 
 class Results(NamedTuple):
@@ -51,17 +69,12 @@ def _rows_by_name(truth: Dataset, by_position: bool) -> dict[str, int]:
     )
 
 
+@collector_paused()
 def read_results(
     path: Path, truth: Dataset, *, numbering: str = "truth", by_position: bool = False
 ) -> Results:
     """`numbering` is truth, index, coco91 or coco80. A category may also be given by its name."""
-    entries, sizes = _from_odgt(path) if suffix_of(path.name) == ".odgt" else (read_json(path), {})
-    if isinstance(entries, dict) and "annotations" in entries:
-        entries = entries["annotations"]
-    if not isinstance(entries, list):
-        raise InputError(
-            f"{path}: detections are a JSON list of objects with image_id, category_id, bbox and score"
-        )
+    entries, sizes = _read_entries(path)
     rows, categories = _rows_by_name(truth, by_position), _numbering(numbering, truth)
     classes = dict.fromkeys(categories.values())
 
@@ -84,48 +97,49 @@ def read_results(
         classes.setdefault(name := categories.get(name, name))
         return list(classes).index(name)
 
-    image, label = (
-        _indices(path, entries, key, find) for key, find in (("image_id", row_of), ("category_id", label_of))
-    )
-    xywh, score = _numbers(path, entries, "bbox", (4,)), _numbers(path, entries, "score", ())
-    for position in np.flatnonzero((xywh[:, 2:] < 0).any(1))[:1]:
+    image = _indices(path, [entry.image_id for entry in entries], row_of)
+    label = _indices(path, [entry.category_id for entry in entries], label_of)
+    xywh = np.fromiter(chain.from_iterable([entry.bbox for entry in entries]), np.float64).reshape(-1, 4)
+    score = np.array([entry.score for entry in entries], np.float64)
+    for position in np.flatnonzero(~np.isfinite(xywh.sum(1) + score) | (xywh[:, 2:].min(1) < 0))[:1]:
         raise InputError(
-            f"{path}: detection {position}: its bbox {xywh[position].tolist()} has a negative size"
+            f"{path}: detection {position}: its bbox {xywh[position].tolist()} or score {score[position]} "
+            "is not finite, or has a negative size"
         )
     xyxy = np.hstack([xywh[:, :2], xywh[:, :2] + xywh[:, 2:]])
     known_sizes = {rows[name]: size for name, size in sizes.items() if name in rows}
     return Results(Predictions(image, xyxy, label, score), list(classes), known_sizes)
 
 
-def _indices(path: Path, entries: list[Any], key: str, find: Any) -> NDArray[np.int64]:
-    found: dict[Any, int] = {}
-    indices: list[int] = []
+def _read_entries(path: Path) -> tuple[list[_Entry], dict[str, tuple[int, int]]]:
+    if suffix_of(path.name) == ".odgt":
+        document, sizes = _from_odgt(path)
+    else:
+        # Ten times as fast as building dictionaries, for the usual file. The rest of this function takes
+        # any other, and names the record at fault.
+        with suppress(msgspec.DecodeError, ValueError, RecursionError):
+            return msgspec.json.decode(read_bytes(path), type=list[_Entry], strict=False), {}
+        document, sizes = read_json(path), {}
+    if isinstance(document, dict) and "annotations" in document:
+        document = document["annotations"]
+    if not isinstance(document, list):
+        raise InputError(f"{path}: detections are a JSON list of image_id, category_id, bbox and score")
+    entries: list[_Entry] = []
     try:
-        for entry in entries:
-            value = entry[key]
-            if value not in found:
-                found[value] = find(value)
-            indices.append(found[value])
-    except (KeyError, TypeError, ValueError) as error:
-        raise malformed(path, f"detection {len(indices)}", error) from error
-    return np.array(indices, np.int64)
+        entries.extend(msgspec.convert(entry, _Entry, strict=False) for entry in document)
+    except msgspec.ValidationError as error:
+        raise malformed(path, f"detection {len(entries)}", error) from error
+    return entries, sizes
 
 
-def _numbers(path: Path, entries: list[Any], key: str, shape: tuple[int, ...]) -> NDArray[np.float64]:
-    def convert(some: list[Any]) -> NDArray[np.float64]:
-        values = np.array([entry[key] for entry in some], np.float64)
-        if some and (values.shape[1:] != shape or not np.isfinite(values).all()):
-            expected = "four finite numbers" if shape else "a finite number"
-            raise ValueError(f"its {key} {str(some[0][key])[:80]} is not {expected}")
-        return values.reshape(len(some), *shape)
-
-    try:
-        return convert(entries)
-    except (KeyError, TypeError, ValueError, OverflowError):
-        for position, entry in enumerate(entries):  # slowly, to find the record
-            with reading(path, f"detection {position}"):
-                convert([entry])
-        raise
+def _indices(path: Path, values: list[Any], find: Callable[[Any], int]) -> NDArray[np.int64]:
+    found = dict.fromkeys(values, 0)
+    for value in found:
+        try:
+            found[value] = find(value)
+        except ValueError as error:
+            raise malformed(path, f"detection {values.index(value)}", error) from error
+    return np.fromiter(map(found.__getitem__, values), np.int64, len(values))
 
 
 def _from_odgt(path: Path) -> tuple[list[dict[str, Any]], dict[str, tuple[int, int]]]:

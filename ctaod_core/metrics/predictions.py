@@ -29,4 +29,7 @@ class Predictions(NamedTuple):
 
 def to_xywh(xyxy: NDArray[Any]) -> NDArray[np.float64]:
     xyxy = xyxy.astype(np.float64)
-    return np.hstack([xyxy[:, :2], xyxy[:, 2:] - xyxy[:, :2]])
+    sides = xyxy[:, 2:] - xyxy[:, :2]
+    # (x + w) - x is not always w, which would flip an IoU that lies exactly on a threshold.
+    written = sides.round(6)
+    return np.hstack([xyxy[:, :2], np.where(abs(sides - written) < 1e-11, written, sides)])

@@ -143,10 +143,10 @@ def test_a_class_that_the_detector_lacks_is_reported_and_not_scored(command, tmp
     [
         ({"image_id": 77}, "detection 3: its image_id 77 is not an image"),
         ({"category_id": 77}, "detection 3: its category_id 77"),
-        ({"bbox": [1, 2, np.nan, 4]}, "detection 3: its bbox [1, 2, nan, 4]"),
-        ({"bbox": [1, 2, 3]}, "detection 3: its bbox [1, 2, 3]"),
-        ({"bbox": [1, 2, -3, 4]}, "detection 3: its bbox [1.0, 2.0, -3.0, 4.0] has a negative"),
-        ({"score": None}, "detection 3: its score None"),
+        ({"bbox": [1, 2, np.nan, 4]}, "detection 3: its bbox [1.0, 2.0, nan, 4.0]"),
+        ({"bbox": [1, 2, 3]}, "detection 3: Expected `array` of length 4"),
+        ({"bbox": [1, 2, -3, 4]}, "detection 3: its bbox [1.0, 2.0, -3.0, 4.0]"),
+        ({"score": None}, "detection 3: Expected `float`, got `null` - at `$.score`"),
     ],
 )
 def test_a_bad_detection_is_named(refusal, kitti, tmp_path, change, message):

@@ -28,7 +28,15 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def sweep(workspace, folder):
     def again(store=folder / "store", **options):
-        arguments = ["--config", workspace / "sweep.yaml", "--store", store, "--set", STREAMS]
+        arguments = [
+            "--config",
+            workspace / "sweep.yaml",
+            "--store",
+            store,
+            "--set",
+            STREAMS,
+            "search.tau1=[0.2,inf]",
+        ]
         return run_job("sweep_skip", *arguments, home=folder / "home", **options)
 
     return again
@@ -53,7 +61,7 @@ def test_every_setting_runs_on_every_stream(result):
     }
     assert len(updates) == len({trial["id"] for trial in result["trials"]}) == 10
     noisy = {key[1:]: steps for key, steps in updates.items() if key[0] == "noisy"}
-    assert noisy.pop(("align-skip", 1.1)) > 0
+    assert 0 < noisy.pop(("align-skip", 0.2)) < 12
     assert noisy == {
         ("direct", None): 0,
         ("align", None): 12,

@@ -1,7 +1,6 @@
 """`ctaod score TRUTH DETECTIONS`."""
 
 import argparse
-import gc
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -29,23 +28,19 @@ def execute(arguments: argparse.Namespace) -> Outcome:
     metric, rules = arguments.metric, (arguments.rules or _RULES[arguments.metric][0]).lower()
     if rules not in _RULES[metric]:
         raise unknown_name(f"rules for --metric {metric}:", rules, _RULES[metric])
-    gc.disable()  # it would walk millions of fresh JSON objects again and again
-    try:
-        truth = read_dataset(
-            arguments.truth, split=arguments.split, format=arguments.format, images=arguments.images
+    truth = read_dataset(
+        arguments.truth, split=arguments.split, format=arguments.format, images=arguments.images
+    )
+    if not truth.labelled:
+        raise InputError(f"{truth.name}: it has no labels to score against")
+    if truth.unscaled:
+        raise InputError(
+            f"{truth.name}: its boxes are shares of missing images; name their folder with --images"
         )
-        if not truth.labelled:
-            raise InputError(f"{truth.name}: it has no labels to score against")
-        if truth.unscaled:
-            raise InputError(
-                f"{truth.name}: its boxes are shares of missing images; name their folder with --images"
-            )
-        by_position = arguments.image_ids == "position"
-        results = read_results(
-            arguments.detections, truth, numbering=arguments.category_ids, by_position=by_position
-        )
-    finally:
-        gc.enable()
+    by_position = arguments.image_ids == "position"
+    results = read_results(
+        arguments.detections, truth, numbering=arguments.category_ids, by_position=by_position
+    )
     truth, predictions, unmatched = _join(truth, results, arguments.class_map)
 
     if metric == "miss-rate":
