@@ -48,6 +48,8 @@ def _recognise(root: Path, format: str | None) -> tuple[str, list[Path]]:
                 return name, found
     if format:
         return names[0], [root]
+    if root.is_file() and not root.stat().st_size:
+        raise InputError(f"{root}: the file is empty")
     if root.is_file() and suffix_of(root.name) == ".json":
         return "coco", [root]  # whose reader will say what is wrong with it
     raise InputError(f"{root}: found nothing in a known format; name one of: {', '.join(sorted(names))}")
@@ -55,7 +57,8 @@ def _recognise(root: Path, format: str | None) -> tuple[str, list[Path]]:
 
 def _choose(root: Path, found: list[Path], split: str) -> Path:
     named = {path: words(path.relative_to(root).as_posix()) for path in found}
-    matching = [path for path, own in named.items() if words(split) <= own]
+    wanted = words(split) - (words(root.as_posix()) - _SPLITS)  # `discrete val` under shift/discrete
+    matching = [path for path, own in named.items() if wanted <= own]
     if len(matching) == 1:
         return matching[0]
     # A lone file of another split is not taken: a source must not silently be the target.

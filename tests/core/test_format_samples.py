@@ -1,5 +1,7 @@
 """Real annotation files against counts that were made without our readers."""
 
+import shutil
+
 import numpy as np
 import pytest
 
@@ -45,6 +47,12 @@ def test_samples_give_their_listed_counts(samples, path, format, images, boxes, 
     assert found["ignored"] == ignored and classes.items() <= found["classes"].items()
     if path.startswith("data"):
         assert all(files_key(each) for each in datasets)
+
+
+def test_cityscapes_polygons_give_their_listed_counts(samples, tmp_path):
+    shutil.copytree(samples / "formats/cityscapes", tmp_path / "copy", ignore=shutil.ignore_patterns("*.png"))
+    found = counts(read_all(tmp_path))
+    assert (found["classes"], found["ignored"]) == ({"car": 43 + 2, "person": 4, "bicycle": 3, "rider": 1}, 2)
 
 
 def test_both_citypersons_files_hold_the_same_boxes(samples):
