@@ -93,6 +93,7 @@ def workspace(tmp_path_factory, trained, source):
         "streams": [{"name": "noisy", "dataset": "coco", "domains": ["gaussian_noise", "clean"]}],
         "search": {"tau1": [1.1, "inf"], "tau2": ["inf"]},
         "evenly_skip": [3],
+        "validation": "oracle",
         "resources": {"device": "cpu"},
     }
     (folder / "sweep.yaml").write_text(json.dumps(config))

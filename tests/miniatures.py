@@ -71,11 +71,14 @@ def _coco_document(named, ids):
     }
 
 
-def coco(root, frames, split="val"):
+def coco(root, frames, split="val", ids=None):
     named = {f"{number:012d}.jpg": frame for number, frame in enumerate(frames, start=1)}
     for name, frame in named.items():
         put(root / f"{split}2017" / name, frame.image)
-    put(root / f"annotations/instances_{split}2017.json", _coco_document(named, {"person": 1, "car": 3}))
+    put(
+        root / f"annotations/instances_{split}2017.json",
+        _coco_document(named, ids or {"person": 1, "car": 3}),
+    )
     put(root / f"annotations/captions_{split}2017.json", {"images": [], "annotations": []})
 
 
@@ -154,7 +157,7 @@ def kitti(root, frames):
     for number, frame in enumerate(frames):
         put(root / f"training/image_2/{number:06d}.png", frame.image)
         rows = [
-            ["Car" if label == "car" else "Pedestrian", "0.00", 0, -1.57, *box, *[1.5] * 7]
+            [{"car": "Car", "person": "Pedestrian"}.get(label, label), "0.00", 0, -1.57, *box, *[1.5] * 7]
             for label, *box in frame.boxes
         ]
         put(root / f"training/label_2/{number:06d}.txt", lines(rows))

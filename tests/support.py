@@ -9,6 +9,8 @@ from pathlib import Path
 
 import torch
 
+from ctaod_core.adaptation.method import Context
+from ctaod_core.adaptation.methods import METHODS
 from ctaod_core.data.batching import pad_images, pad_targets
 from ctaod_core.data.images import decode
 from ctaod_core.data.scenes import SceneSettings, generate_scenes
@@ -73,6 +75,13 @@ def tiny_stock_detr(labels=CLASSES):
     return stock
 
 
+def method_for(name, detector, source, runtime=FP32, seed=0, **values):
+    """With whatever statistics it needs, from a few source images."""
+    kind, settings = METHODS[name].statistics_kind, METHODS[name].settings_type(**values)
+    statistics = kind and kind.collect(detector, source.take(range(16)), settings, runtime)
+    return METHODS[name](detector, settings, Context(runtime, statistics, seed=seed))
+
+
 def labelled_batch(dataset, rows):
     images = pad_images([decode(dataset.encoded(row), "scene") for row in rows])
     return images, pad_targets([dataset.objects_of(row) for row in rows], list(rows))
@@ -124,10 +133,38 @@ def run(command, environment=None, *, cwd=ROOT, status=0, timeout=600):
     return done
 
 
-def run_job(job, *arguments, home, status=0, **environment):
+def run_job(job, *arguments, home, status=0, timeout=600, **environment):
     """The job's JSON result."""
     command = [sys.executable, ROOT / "jobs" / f"{job}.py", "--json", *arguments]
-    return json.loads(run(command, quiet_environment(home, **environment), status=status).stdout)
+    return json.loads(
+        run(command, quiet_environment(home, **environment), status=status, timeout=timeout).stdout
+    )
+
+
+def run_without_ray(study, train=None):
+    """Builds a study's stages in this process. `train` gives the detector for a recipe."""
+    from ctaod_core.detectors.checkpoints import detector_bytes
+    from ctaod_platform.stages.trials import run_trial
+    from ctaod_platform.study import summarise
+
+    plan, store = study.plan, study.plan.store
+    for training in plan.missing_trainings():
+        store.write(training.model.file, detector_bytes(train(training.recipe)))
+    for stage in (*plan.missing_shards(), *plan.missing_statistics()):
+        stage.build(store)
+    while trial := study.search.take():
+        study.search.finish(trial.id, run_trial(trial, plan.streams[trial.stream], store))
+    return summarise(study)
+
+
+def planned(job, values, store, *settings):
+    from ctaod_core.settings import parse_settings
+    from ctaod_platform.config import apply_overrides
+    from ctaod_platform.jobs import JOBS
+    from ctaod_platform.store import Store
+
+    spec = parse_settings(JOBS[job].spec_type, apply_overrides({"name": "test", **values}, settings), "")
+    return JOBS[job]().plan(spec, Store(str(store)), "cpu")
 
 
 def free_port():

@@ -5,18 +5,12 @@ from typing import Any, Literal
 
 import torch
 from pydantic import Field
-from timm.models.resnet import BasicBlock, Bottleneck
-from timm.models.swin_transformer import SwinTransformerBlock
-from timm.models.vision_transformer import Block as TransformerBlock
+from timm.models.resnet import Bottleneck
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ctaod_core.errors import InputError
+from ctaod_core.adaptation.parts import RESNET_BLOCKS, Part
 from ctaod_core.settings import Settings
-
-NO_BLOCKS = "this detector's backbone has no timm ResNet, Swin or ViT blocks to put adaptors on"
-_RESNET_BLOCKS = Bottleneck, BasicBlock
-_TRANSFORMER_BLOCKS = SwinTransformerBlock, TransformerBlock
 
 
 class AdaptorSettings(Settings):
@@ -68,21 +62,13 @@ class _BesideMaps(nn.Module):
         return self.frozen(maps) + self.adaptor(cells.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
 
 
-def takes_adaptors(backbone: nn.Module) -> bool:
-    return any(isinstance(block, _RESNET_BLOCKS + _TRANSFORMER_BLOCKS) for block in backbone.modules())
-
-
 def attach_adaptors(backbone: nn.Module, settings: AdaptorSettings, seed: int) -> nn.ModuleList:
     """Rewires `backbone` in place, and returns the new modules."""
     generator = torch.Generator().manual_seed(seed)
     adaptors = nn.ModuleList()
-    for block in list(backbone.modules()):
-        if isinstance(block, _RESNET_BLOCKS):
-            adaptors.append(_attach_to_resnet(block, settings, generator))
-        elif isinstance(block, _TRANSFORMER_BLOCKS):
-            adaptors.append(_attach_to_transformer(block, settings, generator))
-    if not adaptors:
-        raise InputError(NO_BLOCKS)
+    for block in Part.BLOCKS.within(backbone):
+        attach = _attach_to_resnet if isinstance(block, RESNET_BLOCKS) else _attach_to_transformer
+        adaptors.append(attach(block, settings, generator))
     return adaptors.to(next(backbone.parameters()).device)
 
 

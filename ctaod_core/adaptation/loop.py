@@ -1,5 +1,6 @@
 """The adaptation loop: one method over one stream, in order, yielding a record per domain."""
 
+import logging
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -13,8 +14,11 @@ from ctaod_core.data.streams import Segment, read_batches
 from ctaod_core.errors import InputError
 from ctaod_core.metrics.coco import coco_scores
 from ctaod_core.metrics.predictions import Predictions
+from ctaod_core.metrics.voc import voc_scores
 from ctaod_core.progress import Advance, no_progress
 from ctaod_core.runtime import keep_freed_memory
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -31,12 +35,17 @@ class DomainResult:
     def backward_steps(self) -> int:
         return sum(int(step["updated"]) for step in self.steps)
 
+    @property
+    def non_finite_steps(self) -> int:
+        return sum(int(step.get("non_finite", 0)) for step in self.steps)
+
 
 def run_stream(
     method: Method,
     stream: Iterable[Segment],
     *,
     short_side: int | None = None,
+    long_side: int | None = None,
     advance: Advance = no_progress,
 ) -> Iterator[DomainResult]:
     """Each segment's dataset has the detector's classes. Its labels are used for scoring only."""
@@ -46,10 +55,13 @@ def run_stream(
     for segment in stream:
         if segment.dataset.classes != method.detector.classes:
             raise InputError(f"{segment.dataset.name}: its classes are not the detector's; relabel it first")
+        if segment.reset:
+            method.reset()
         batches = read_batches(
             segment,
             method.batch_size,
             short_side or method.detector.short_side,
+            long_side,
             pinned=runtime.device.type == "cuda",
         )
         found, signals, warmup_seconds, reporting_seconds = [], [], 0.0, 0.0
@@ -77,10 +89,16 @@ def run_stream(
         seconds = time.perf_counter() - started - warmup_seconds - reporting_seconds
 
         steps = [{name: float(value) for name, value in step.items()} for step in signals]
-        scores = coco_scores(segment.dataset, predictions)
-        yield DomainResult(
+        scores = (voc_scores if segment.metric == "voc" else coco_scores)(segment.dataset, predictions)
+        result = DomainResult(
             segment.name, len(segment.dataset), seconds, warmup_seconds, scores, predictions, steps
         )
+        if result.non_finite_steps:
+            message = (
+                "%s: %d of %d batches gave NaN or infinity. Their boxes may be lost; lower the learning rate"
+            )
+            log.warning(message, segment.name, result.non_finite_steps, len(steps))
+        yield result
 
 
 def _in_original_pixels(detections: Detections, rows: list[int], scales: NDArray[np.float64]) -> Predictions:

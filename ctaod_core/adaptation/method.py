@@ -1,18 +1,20 @@
 """What every adaptation method is. It sees images only: never labels, never domain boundaries."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ctaod_core.adaptation.statistics import SourceStatistics
+from ctaod_core.adaptation.parts import Part, parts_of
+from ctaod_core.adaptation.statistics import StatisticsKind
 from ctaod_core.compilation import CheckedCompile
 from ctaod_core.data.records import Detections, Images
 from ctaod_core.detectors.base import Detector
 from ctaod_core.detectors.precision import frozen_copy
+from ctaod_core.errors import InputError
 from ctaod_core.runtime import Runtime
 from ctaod_core.settings import Settings
 
@@ -20,7 +22,7 @@ from ctaod_core.settings import Settings
 @dataclass(frozen=True)
 class Context:
     runtime: Runtime
-    statistics: SourceStatistics | None = None  # needed if the method's settings are `SourceSettings`
+    statistics: Any = None  # of the method's `statistics_kind`, if it has one
     batch_size: int = 4
     seed: int = 0
 
@@ -28,23 +30,48 @@ class Context:
 class Step(NamedTuple):
     detections: Detections  # from before the update that this batch causes
     updated: bool
-    signals: Mapping[str, Tensor | float]  # scalars to plot over the stream
+    # Scalars to plot over the stream. `non_finite` says that NaN or infinity arose, and was not learnt from.
+    signals: Mapping[str, Tensor | float]
 
 
 class Method(ABC):
     """Works on its own frozen copy of the detector. All that changes as it runs is in `state`."""
 
     settings_type: ClassVar[type[Settings]]
+    statistics_kind: ClassVar[StatisticsKind | None] = None
+    forward_passes: ClassVar[int] = 1  # per batch
 
     def __init__(self, detector: Detector, settings: Any, context: Context) -> None:
+        if reason := self.refusal(parts_of(detector.backbone), settings):
+            raise InputError(f"{type(self).__name__} cannot adapt this detector: {reason}")
         self.settings = settings
         self.runtime, self.batch_size = context.runtime, context.batch_size
-        self.detector = frozen_copy(detector, context.runtime)
+        self.detector = frozen_copy(
+            detector, context.runtime, backbone_as_trained=self.reads_backbone_layers()
+        )
         self.state = self.build_state(context)
         self._initial_state = self.state_dict()
         self._predict = CheckedCompile(
             self._plain_predict, lambda found: found.scores[:, :10], enabled=context.runtime.compiles
         )
+
+    @classmethod
+    def needed_part(cls, settings: Any) -> Part | None:
+        return None
+
+    @classmethod
+    def refusal(cls, parts: Collection[Part], settings: Any) -> str | None:
+        """Why it cannot adapt a backbone with these parts. Running anyway would pass for Direct-Test."""
+        part = cls.needed_part(settings)
+        return f"it works on {part}, and the backbone has none" if part and part not in parts else None
+
+    def reads_backbone_layers(self) -> bool:
+        """Whether it reads or changes the backbone's own layers, which then are not folded or rounded."""
+        return False
+
+    @property
+    def trained_parameters(self) -> int:
+        return sum(parameter.numel() for parameter in self.state.parameters() if parameter.requires_grad)
 
     @property
     def is_compiled(self) -> bool:
@@ -73,7 +100,10 @@ class Method(ABC):
 
     def state_dict(self) -> dict[str, Tensor]:
         """A copy, ready for safetensors."""
-        return {name: tensor.clone() for name, tensor in self.state.state_dict().items()}
+        return {
+            name: tensor.clone(memory_format=torch.contiguous_format)
+            for name, tensor in self.state.state_dict().items()
+        }
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         """In place, so that compiled code stays valid."""

@@ -31,7 +31,8 @@ class ClippedSgd(nn.Module):
         self._lr = settings.lr * (max(batch_size // _REFERENCE_BATCH, 1) if settings.scale_lr else 1)
         self.register_buffer("velocity", torch.zeros_like(_flat(self._trained)))
 
-    def step(self, loss: Tensor) -> None:
+    def step(self, loss: Tensor) -> Tensor:
+        """Returns whether the loss and its gradient were finite. If not, nothing has changed."""
         gradients = torch.autograd.grad(loss, self._trained, materialize_grads=True)
         settings = self._settings
         with torch.no_grad():
@@ -40,13 +41,15 @@ class ClippedSgd(nn.Module):
             if settings.clip_norm is not None:
                 gradient *= (settings.clip_norm / (norm + 1e-6)).clamp(max=1)
             gradient.add_(_flat(self._trained), alpha=settings.weight_decay)
-            usable = norm.isfinite() & (loss > 0)
+            finite = (norm + loss).isfinite()
+            usable = finite & (loss > 0)
             self.velocity.copy_(
                 torch.where(usable, gradient.add_(self.velocity, alpha=settings.momentum), self.velocity)
             )
             moves = (self.velocity * usable).split([parameter.numel() for parameter in self._trained])
             shaped = [move.view_as(parameter) for move, parameter in zip(moves, self._trained, strict=True)]
             torch._foreach_sub_(self._trained, shaped, alpha=self._lr)
+        return finite
 
 
 def _flat(tensors: Iterable[Tensor]) -> Tensor:

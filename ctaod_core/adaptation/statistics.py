@@ -1,7 +1,8 @@
 """What adaptation knows of the source domain: a summary of features, and no images (section 3.3)."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import safetensors.torch
@@ -26,9 +27,20 @@ MIN_SOURCE_IMAGES = 10
 _MAX_PROPOSALS_PER_CLASS = 100  # of one batch
 
 
-class SourceSettings(Settings):
+class SampleSettings(Settings):
     source_images: int = Field(2000, ge=MIN_SOURCE_IMAGES)
     source_order: Literal["random", "first"] = "random"
+
+
+class StatisticsKind(NamedTuple):
+    """What a method needs to know of the source. The result of `collect` has `to_bytes`."""
+
+    settings_type: type[SampleSettings]  # those of the method's settings that decide the result
+    collect: Callable[..., Any]
+    from_bytes: Callable[[bytes], Any]
+
+
+class SourceSettings(SampleSettings):
     source_objects: Literal["ground-truth", "proposals"] = "ground-truth"
 
 
@@ -54,7 +66,7 @@ class SourceStatistics:
         return cls([tensors.pop(f"image_features.{level}") for level in range(levels)], **tensors)
 
 
-def source_sample(source: Dataset, settings: SourceSettings) -> Dataset:
+def source_sample(source: Dataset, settings: SampleSettings) -> Dataset:
     """The images that statistics are taken from: the same ones in every run."""
     if len(source) < MIN_SOURCE_IMAGES:
         raise InputError(
@@ -74,6 +86,7 @@ def collect_statistics(
     runtime: Runtime,
     *,
     short_side: int | None = None,
+    long_side: int | None = None,
     batch_size: int = 4,
     advance: Advance = no_progress,
 ) -> SourceStatistics:
@@ -84,7 +97,9 @@ def collect_statistics(
     frozen = frozen_copy(detector, runtime)
     pooled, moments = [], None
     generator = torch.Generator().manual_seed(0)
-    for batch in read_batches(Segment("source", sample), batch_size, short_side or detector.short_side):
+    for batch in read_batches(
+        Segment("source", sample), batch_size, short_side or detector.short_side, long_side
+    ):
         images, targets = batch.images.to(runtime.device), _targets(sample, batch).to(runtime.device)
         with runtime.autocast():
             output = frozen(images)
@@ -102,6 +117,9 @@ def collect_statistics(
     if not all(features.isfinite().all() for features in image_features):
         raise InputError(f"{sample.name}: the detector's features on these images are not finite")
     return SourceStatistics(image_features, *moments.finish())
+
+
+FEATURES = StatisticsKind(SourceSettings, collect_statistics, SourceStatistics.from_bytes)
 
 
 def _targets(dataset: Dataset, batch: Batch) -> Targets:

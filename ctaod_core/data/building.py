@@ -46,8 +46,8 @@ def object_record(
     if visibility is None:
         visibility = _checked_area(visible) / whole if visible and whole else 1.0
     area = whole if area is None else area
-    if not math.isfinite(area + visibility + truncation):
-        raise ValueError("its area, visibility or truncation is not finite")
+    if area < 0 or not math.isfinite(area + visibility + truncation):
+        raise ValueError("its area is negative, or its area, visibility or truncation is not finite")
     return {
         "xyxy": xyxy,
         "visible": visible or xyxy,

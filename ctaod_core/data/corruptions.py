@@ -16,10 +16,6 @@ BENCHMARK_CORRUPTIONS = (
 )
 VALIDATION_CORRUPTIONS = ("speckle_noise", "gaussian_blur", "spatter", "saturate")
 CORRUPTIONS = BENCHMARK_CORRUPTIONS + VALIDATION_CORRUPTIONS
-NAMED_STREAMS = {
-    "coco-c": (*BENCHMARK_CORRUPTIONS, CLEAN),
-    "coco-c-validation": (*VALIDATION_CORRUPTIONS, CLEAN),
-}
 MIN_SIDE = 32
 
 _OWN_GENERATOR = {"impulse_noise", "glass_blur"}  # these ignore NumPy's global seed

@@ -77,9 +77,9 @@ def encode_losslessly(image: Image.Image) -> bytes:
     return buffer.getvalue()
 
 
-def resized_size(height: int, width: int, short_side: int) -> tuple[int, int]:
-    """The size whose short side is `short_side`, unless the long side would pass 5/3 of that."""
-    long_cap = short_side * 5 // 3
+def resized_size(height: int, width: int, short_side: int, long_side: int | None = None) -> tuple[int, int]:
+    """The size with this short side, unless the other would pass `long_side`: by default 5/3 of it."""
+    long_cap = long_side or short_side * 5 // 3
     target, side = short_side, min(height, width)
     if max(height, width) * short_side > long_cap * side:
         target, side = long_cap, max(height, width)

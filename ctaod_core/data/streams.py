@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,9 @@ from ctaod_core.data.corruptions import corrupt
 from ctaod_core.data.dataset import Dataset
 from ctaod_core.data.images import resized_size
 from ctaod_core.data.records import Images
+from ctaod_core.errors import InputError
+
+Metric = Literal["coco", "voc"]  # under `voc`, a score's `mAP` is VOC's AP50
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,8 @@ class Segment:
     name: str
     dataset: Dataset
     replacements: Callable[[], Iterable[bytes]] | None = None
+    metric: Metric = "coco"
+    reset: bool = False  # the method starts this segment from the source model
 
     def encoded_images(self) -> Iterable[bytes]:
         if self.replacements is not None:
@@ -44,14 +49,26 @@ def corrupted_segment(dataset: Dataset, corruption: str, severity: int = 5, seed
     return Segment(corruption, dataset, lambda: encoded)
 
 
+def sequences(dataset: Dataset, attribute: str) -> dict[str, Dataset]:
+    """The frames that share each value of an attribute, such as `video`."""
+    rows: dict[str, list[int]] = {}
+    for row, attributes in enumerate(dataset.table["attributes"].to_pylist()):
+        if (value := dict(attributes or ()).get(attribute.lower())) is None:
+            raise InputError(
+                f"{dataset.name}: image {dataset.value('id', row)} has no attribute '{attribute}'"
+            )
+        rows.setdefault(value, []).append(row)
+    return {value: dataset.take(own) for value, own in rows.items()}
+
+
 def read_batches(
-    segment: Segment, batch_size: int, short_side: int, *, pinned: bool = False
+    segment: Segment, batch_size: int, short_side: int, long_side: int | None = None, *, pinned: bool = False
 ) -> Iterator[Batch]:
     def prepare(group: list[tuple[int, bytes]]) -> Batch:
         resized, scales = [], []
         for row, encoded in group:
             image = segment.dataset.image(row, encoded)
-            height, width = resized_size(image.height, image.width, short_side)
+            height, width = resized_size(image.height, image.width, short_side, long_side)
             resized.append(image.resize((width, height), Image.Resampling.BILINEAR))
             scales.append([width / image.width, height / image.height] * 2)
         return Batch([row for row, _ in group], pad_images(resized, pinned=pinned), np.array(scales))

@@ -91,10 +91,14 @@ class Detr(Detector):
         wanted = (targets.xyxy / images.extent()[:, None])[:, :, None]
         found = regions.regression[:, None]
         cost = (
-            self.config.bbox_cost * (boxes.to_centres(wanted) - found).abs().sum(-1)
-            - self.config.giou_cost * boxes.generalized_iou(wanted, boxes.from_centres(found))
-            - self.config.class_cost * boxes.pick(regions.probabilities.transpose(1, 2), targets.labels)
-        ).cpu()
+            (
+                self.config.bbox_cost * (boxes.to_centres(wanted) - found).abs().sum(-1)
+                - self.config.giou_cost * boxes.generalized_iou(wanted, boxes.from_centres(found))
+                - self.config.class_cost * boxes.pick(regions.probabilities.transpose(1, 2), targets.labels)
+            )
+            .cpu()
+            .nan_to_num()
+        )  # a model that has diverged gets a NaN loss, not SciPy's error
         pairs = torch.zeros_like(cost, dtype=torch.bool)
         for image, is_object in enumerate(targets.is_object().cpu()):
             slots = is_object.nonzero()[:, 0]

@@ -1,6 +1,7 @@
 """Making a frozen detector fast: folded norms, channels-last, and weights stored in the compute type."""
 
 import copy
+from collections.abc import Container
 from itertools import pairwise
 from typing import Any
 
@@ -27,15 +28,23 @@ class Float32Linear(nn.Linear):
             return functional.linear(input.float(), self.weight, self.bias)
 
 
-def fold_norms(model: nn.Module) -> None:
+def is_batch_norm(module: nn.Module) -> bool:
+    """transformers' frozen norm is no BatchNorm2d, and has no `eps`."""
+    return isinstance(module, nn.BatchNorm2d) or type(module).__name__.endswith("FrozenBatchNorm2d")
+
+
+def fold_norms(model: nn.Module, spared: Container[nn.Module] = ()) -> None:
     """Merge each batch norm into the convolution that is registered just before it."""
     for parent in list(model.modules()):
         children: list[tuple[str, Any]] = list(parent.named_children())
         for (_, conv), (name, norm) in pairwise(children):
-            # transformers' frozen norm is no BatchNorm2d and has no `eps`. timm's norm-and-activation
-            # layers are one, but do more than a convolution can absorb.
-            is_norm = type(norm) is nn.BatchNorm2d or type(norm).__name__.endswith("FrozenBatchNorm2d")
-            if is_norm and type(conv) is nn.Conv2d:
+            # timm's norm-and-activation layers do more than a convolution can absorb.
+            if (
+                is_batch_norm(norm)
+                and not hasattr(norm, "act")
+                and type(conv) is nn.Conv2d
+                and norm not in spared
+            ):
                 statistics = norm.running_mean, norm.running_var, getattr(norm, "eps", 1e-5)
                 conv.weight, conv.bias = fuse_conv_bn_weights(
                     conv.weight, conv.bias, *statistics, norm.weight, norm.bias
@@ -43,12 +52,28 @@ def fold_norms(model: nn.Module) -> None:
                 setattr(parent, name, nn.Identity())
 
 
-def frozen_copy(detector: Detector, runtime: Runtime) -> Detector:
-    """A copy for inference and adaptation, to be run under `runtime.autocast()`."""
+def _with_plain_norms(model: nn.Module) -> set[nn.Module]:
+    """Replaces frozen batch norms, whose scales are no parameters, and returns all the model's modules."""
+    for parent in list(model.modules()):
+        children: list[tuple[str, Any]] = list(parent.named_children())
+        for name, norm in children:
+            if is_batch_norm(norm) and not isinstance(norm, nn.BatchNorm2d):
+                plain = nn.BatchNorm2d(len(norm.weight), getattr(norm, "eps", 1e-5)).eval()
+                plain.load_state_dict(norm.state_dict(), strict=False)
+                setattr(parent, name, plain)
+    return set(model.modules())
+
+
+def frozen_copy(detector: Detector, runtime: Runtime, *, backbone_as_trained: bool = False) -> Detector:
+    """A copy for inference and adaptation, to be run under `runtime.autocast()`.
+
+    `backbone_as_trained` keeps the backbone's norms and its fp32 weights, for methods that change them.
+    """
     frozen = copy.deepcopy(detector).eval()
-    fold_norms(frozen)
+    spared = _with_plain_norms(frozen.backbone) if backbone_as_trained else set()
+    fold_norms(frozen, spared)
     frozen.requires_grad_(False)
-    for module in frozen.modules():
+    for module in set(frozen.modules()) - spared:
         # Autocast would otherwise convert every frozen weight again on every batch.
         if isinstance(module, nn.Conv2d | nn.Linear) and not isinstance(module, Float32Linear):
             module.to(runtime.dtype)

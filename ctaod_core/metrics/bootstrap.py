@@ -11,8 +11,16 @@ from ctaod_core.data.dataset import Dataset
 from ctaod_core.hashing import derive_seed
 from ctaod_core.metrics.coco import match
 from ctaod_core.metrics.predictions import Predictions
+from ctaod_core.metrics.voc import weighted_ap50
 
 _RECALLS = np.linspace(0, 1, 101)
+
+
+class Pair(NamedTuple):
+    dataset: Dataset
+    ours: Predictions
+    baseline: Predictions
+    metric: str = "coco"
 
 
 class Gain(NamedTuple):
@@ -21,23 +29,31 @@ class Gain(NamedTuple):
     high: float
 
 
-def paired_gain(
-    streams: Iterable[Iterable[tuple[Dataset, Predictions, Predictions]]], draws: int = 300
-) -> Gain:
+def paired_gain(streams: Iterable[Iterable[Pair]], draws: int = 300) -> Gain:
     """The first predictions' mAP less the second's, averaged over each stream's domains, then over streams.
 
     Domains with the same image ids, such as corruptions of one dataset, are resampled together.
     """
 
-    def difference(dataset: Dataset, ours: Predictions, baseline: Predictions) -> NDArray[np.float64]:
+    def difference(
+        dataset: Dataset, ours: Predictions, baseline: Predictions, metric: str = "coco"
+    ) -> NDArray[np.float64]:
         random = np.random.default_rng(derive_seed(dataset.table["id"].to_pylist()))
         resampled = random.multinomial(len(dataset), np.full(len(dataset), 1 / len(dataset)), draws)
         copies = np.vstack([np.ones(len(dataset)), resampled]).astype(np.float32)  # first, the data as it is
-        return weighted_map(dataset, ours, copies) - weighted_map(dataset, baseline, copies)
+        score = _weighted_voc if metric == "voc" else weighted_map
+        return score(dataset, ours, copies) - score(dataset, baseline, copies)
 
     mean = np.mean([np.mean([difference(*domain) for domain in stream], 0) for stream in streams], 0)
     low, high = np.percentile(mean[1:], [2.5, 97.5])
     return Gain(float(mean[0]), float(low), float(high))
+
+
+def _weighted_voc(
+    dataset: Dataset, predictions: Predictions, copies: NDArray[np.float32]
+) -> NDArray[np.float64]:
+    scores = weighted_ap50(dataset, predictions, copies)
+    return np.nansum(scores, 1) / np.maximum(np.isfinite(scores).sum(1), 1)
 
 
 def weighted_map(

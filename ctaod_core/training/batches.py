@@ -70,7 +70,7 @@ class TrainingBatches:
 
         original, (smallest, largest) = dataset.size(row), self._short_sides
         short_side = int(random.integers(smallest, largest, endpoint=True))
-        resized = resized_size(original[0], original[1], short_side)
+        resized = resized_size(original[0], original[1], short_side, self._settings.long_side)
         height, width = map(min, resized, self._settings.crop or resized)
         extent = np.array(original[::-1], float)
         span = extent * (np.array([width, height]) / resized[::-1])

@@ -20,6 +20,7 @@ class TrainingSettings(Settings):
     pretrained: bool = True  # start the backbone from ImageNet weights
     frozen_stages: int = Field(0, ge=0, le=4)  # the stem counts as the first
     short_sides: tuple[PositiveInt, PositiveInt] | None = None  # drawn per image; default: the detector's
+    long_side: PositiveInt | None = None  # its cap; default: 5/3 of each image's short side
     crop: tuple[PositiveInt, PositiveInt] | None = None  # largest height and width kept after resizing
     precision: Precision = "auto"
     seed: Seed = 0

@@ -1,92 +1,113 @@
 """A study's report as Markdown, from its stored summary."""
 
-from collections.abc import Mapping, Sequence
-from statistics import fmean
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+from ctaod_dashboards.stream_tables import (
+    COST_HEADER,
+    Summary,
+    ablation_table,
+    conditions,
+    costs,
+    domains_table,
+    gain_text,
+    row_label,
+    row_setting,
+)
 from ctaod_dashboards.tables import domain_table, percent, table
-from ctaod_dashboards.tradeoff import Setting, Trial, group_settings, pareto_front, setting_label
+from ctaod_dashboards.tradeoff import Trial, group_settings, pareto_front, setting_label
 
 SYNTHETIC_NOTE = "The data is synthetic: these scores say nothing about real images."
-_COST_HEADER = ["mAP", "Updates", "FPS", "Peak MB"]
+_SELECTION_NOTES = {
+    "validation": "Settings were chosen on validation streams that share no image with the reported.",
+    "other-corruptions": "Settings were chosen on reported images, but under other corruptions.",
+    "oracle": "Settings were chosen on reported data (oracle selection), so expect less on new data.",
+}
 
 
-def render_report(summary: Mapping[str, Any]) -> str:
+def render_report(summary: Summary) -> str:
     """It ends with the answer, which is what stays on the screen."""
-    trials = summary["trials"]
-    parts = [f"# {summary['name']}"]
-    if summary["synthetic"]:
-        parts.append(SYNTHETIC_NOTE)
-    machines = {
-        ", ".join(trial["run"][key] for key in ("hardware", "precision", "step"))
-        for trial in trials
-        if "run" in trial
-    }
-    if machines:
-        parts.append(
-            f"Scores are percentages; mAP is COCO's, averaged over domains.\n"
-            f"Run on: {'; '.join(sorted(machines))}."
-        )
-    for stream in dict.fromkeys(trial["params"]["stream"] for trial in trials):
-        if settings := group_settings([trial for trial in trials if trial["params"]["stream"] == stream]):
-            only = settings[0].trials[0]["domains"] if summary["job"] == "train_source" else None
-            parts += [f"## Stream {stream}", domain_table(only) if only else _stream_table(settings)]
-    if failed := [trial for trial in trials if trial["status"] == "failed"]:
-        parts += ["## Failed trials", "\n".join(_failure(trial) for trial in failed)]
-    if len(settings := group_settings(trials)) > 1:
-        rows = [[setting.label, *_costs(setting)] for setting in pareto_front(settings)]
-        parts += ["## Pareto front of mAP and FPS", table(["Setting", *_COST_HEADER], rows)]
+    parts = [f"# {summary['name']}", SYNTHETIC_NOTE * summary["synthetic"]]
+    for stream in sorted(summary["streams"], key=lambda stream: stream["role"] == "reported"):
+        parts += _stream_section(stream, summary)
+    if troubles := [line for trial in summary["trials"] for line in _troubles(trial)]:
+        parts += ["## Trials that failed, collapsed or were pruned", "\n".join(troubles)]
+    if summary["job"] == "sweep_skip":
+        parts += _front(summary)
     if summary.get("recommended"):
-        parts += ["## Recommended", _recommendation(summary["recommended"])]
-    if summary.get("model"):
-        parts.append(f"The model: {summary['model']}")
-    return "\n\n".join(parts) + "\n"
+        parts += ["## Recommended", _recommendation(summary["recommended"], summary["job"])]
+    parts.append(_SELECTION_NOTES.get(summary.get("selection", ""), ""))
+    parts.append(f"The model: {summary['model']}" if "model" in summary else "")
+    return "\n\n".join(filter(None, parts)) + "\n"
 
 
-def _costs(setting: Setting) -> list[str]:
-    return [
-        percent(setting.mean("mAP")),
-        f"{setting.mean('backward_steps'):.0f}/{setting.mean('forward_steps'):.0f}",
-        f"{setting.mean('fps'):.1f}",
-        f"{setting.mean('peak_memory_mb'):.0f}",
-    ]
+def _stream_section(stream: Mapping[str, Any], summary: Summary) -> Iterator[str]:
+    name = stream["name"]
+    settings = group_settings([trial for trial in summary["trials"] if trial["params"]["stream"] == name])
+    if not settings:
+        return
+    yield f"## {'Stream' if stream['role'] == 'reported' else 'Validation stream'} {name}"
+    yield conditions(stream, [trial for setting in settings for trial in setting.trials])
+    rows = summary.get("rows") if stream["role"] == "reported" else None
+    if summary["job"] == "train_source":
+        yield domain_table(settings[0].trials[0]["domains"])
+    elif not rows:
+        yield domains_table(stream, {setting.label: setting for setting in settings})
+    elif summary["job"] == "sweep_adaptor":
+        direct = next((setting for setting in settings if setting.method == "direct"), None)
+        for title in dict.fromkeys(row["table"] for row in rows):
+            yield f"### {title}"
+            yield ablation_table([row for row in rows if row["table"] == title], stream, summary, direct)
+    elif done := {row_label(row): row for row in rows if name in row["streams"]}:
+        yield domains_table(
+            stream,
+            {label: row_setting(row, name, summary) for label, row in done.items()},
+            {label: row["streams"][name]["gain"] for label, row in done.items()},
+        )
+    for row in rows or ():
+        if name not in row["streams"]:
+            cause = row["refused"].get(name, "its trials failed or were pruned")
+            yield f"No result for {row['name']}: {cause}."
 
 
-def _stream_table(settings: Sequence[Setting]) -> str:
-    names = [domain["name"] for domain in settings[0].trials[0]["domains"]]
+def _troubles(trial: Trial) -> Iterator[str]:
+    label = f"{setting_label(trial['params']['method'], trial['varied'])} on {trial['params']['stream']}"
+    if "error" in trial:
+        yield f"- {label} failed: `{' '.join(trial['error'].replace('`', chr(39)).split())}`"
+    for cause in filter(None, (trial.get("pruned"), *trial.get("warnings", ()))):
+        yield f"- {label}: {cause}"
 
-    def score(setting: Setting, position: int) -> str:
-        scores = [trial["domains"][position]["mAP"] for trial in setting.trials]
-        return percent(None if None in scores else fmean(scores))
 
+def _front(summary: Summary) -> list[str]:
+    has_validation = any(stream["role"] == "validation" for stream in summary["streams"])
+    role = "validation" if has_validation and summary["config"]["report"] == "chosen" else "reported"
+    names = {stream["name"] for stream in summary["streams"] if stream["role"] == role}
+    settings = group_settings([trial for trial in summary["trials"] if trial["params"]["stream"] in names])
     rows = [
-        [setting.label, *(score(setting, position) for position in range(len(names))), *_costs(setting)]
-        for setting in settings
+        [setting.label, percent(setting.mean("mAP")), *costs(setting)] for setting in pareto_front(settings)
     ]
-    return table(["Setting", *names, *_COST_HEADER], rows)
+    return [
+        f"## Pareto front of mAP and FPS, on the {role} streams",
+        table(["Setting", "mAP", *COST_HEADER], rows),
+    ]
 
 
-def _failure(trial: Trial) -> str:
-    cause = " ".join(trial["error"].replace("`", "'").split())
-    label = setting_label(trial["params"]["method"], trial["varied"])
-    return f"- {label} on {trial['params']['stream']}: `{cause}`"
-
-
-def _recommendation(choice: Mapping[str, Any]) -> str:
-    others = {name: value for name, value in choice["varied"].items() if name not in ("tau1", "tau2")}
-    values = setting_label("", {"tau1": choice["tau1"], "tau2": choice["tau2"], **others}).strip()
+def _recommendation(choice: Mapping[str, Any], job: str) -> str:
+    thresholds = {name: choice[name] for name in ("tau1", "tau2") if name in choice}
+    cheapest = (
+        "updates least of the align-skip settings" if job == "sweep_skip" else "trains least of the rows"
+    )
     lines = [
-        f"**{values}**: mAP {percent(choice['mAP'])} at {choice['fps']:.1f} FPS, "
-        f"updating on {choice['update_share']:.0%} of batches.",
-        f"It updates least of the align-skip settings within {percent(choice['tolerance'])} points of "
-        "their best.",
+        f"**{setting_label('', thresholds | choice['varied']).strip()}**: mAP {percent(choice['mAP'])} at "
+        f"{choice['fps']:.1f} FPS, updating on {choice['update_share']:.0%} of batches.",
+        f"It {cheapest} within {percent(choice['tolerance'])} points of their best.",
     ]
     if gain := choice.get("gain"):
-        mean, low, high = (f"{100 * gain[key]:+.1f}" for key in ("mean", "low", "high"))
-        lines.append(f"Against Direct-Test: {mean} points (95% paired bootstrap interval {low} to {high}).")
+        lines.append(
+            f"Against Direct-Test, with its 95% paired bootstrap interval: {gain_text(gain)} points."
+        )
         if gain["low"] <= 0:
             lines.append(
                 "Adaptation does not clearly help here." if gain["high"] >= 0 else "Adaptation harms here."
             )
-    lines.append("It was chosen on the streams above (oracle selection), so expect less on new data.")
     return "\n".join(lines)

@@ -11,3 +11,4 @@ search:
   tau1: [3, 30, inf]
   tau2: [1.5, 4]
 evenly_skip: [4]
+validation: oracle

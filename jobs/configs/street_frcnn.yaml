@@ -5,7 +5,7 @@ detector:
   classes: [car, person]
   datasets:
     - {path: bdd100k, limit: 200, repeat: 3, class_map: {rider: ignore}}
-    - {path: kitti, limit: 75, repeat: 2, class_map: {Van: ignore, Cyclist: ignore, Person_sitting: person}}
+    - {path: kitti, limit: 50, repeat: 2, class_map: {Van: ignore, Cyclist: ignore, Person_sitting: person}}
     - {path: coco, limit: 335}
   model:
     backbone: resnet18

@@ -14,3 +14,4 @@ search:
   tau1: [1.1, 30, inf]
   tau2: [1.5, 4]
 evenly_skip: [2, 5]
+validation: oracle

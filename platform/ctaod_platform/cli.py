@@ -38,7 +38,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
 
     run = commands.add_parser("run", parents=[settings], help="run a job on Ray")
-    run.add_argument("job", help="sweep_skip or train_source")
+    run.add_argument("job", help="from `ctaod list jobs`")
     run.add_argument("--config", type=Path, metavar="FILE", help="a YAML config (default: synthetic scenes)")
     run.add_argument("--dry-run", action="store_true", help="check the input and show what would be built")
 
@@ -51,12 +51,12 @@ def _parser() -> argparse.ArgumentParser:
         metavar="ID_OR_PATH",
         help="a name from `ctaod list detectors`, or weights",
     )
-    adapt.add_argument("--source", metavar="PATH", help="labelled source images, for every method but direct")
+    adapt.add_argument("--source", metavar="PATH", help="labelled source images, for alignment and ActMAD")
     adapt.add_argument("--target", required=True, metavar="PATH", help="the dataset to adapt on and to score")
     adapt.add_argument(
         "--domains",
         default="clean",
-        help="corruptions in order, such as fog,clean, or coco-c (default: clean)",
+        help="corruptions in order, such as fog,clean, or one of `ctaod list streams` (default: clean)",
     )
     adapt.add_argument(
         "--method", default="align", metavar="NAME", help="from `ctaod list methods` (default: align)"

@@ -1,26 +1,26 @@
 """Expanding a study into stages. All input is checked here, before anything long starts."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from ctaod_core.adaptation.adaptors import NO_BLOCKS, AdaptorSettings
 from ctaod_core.adaptation.methods import METHODS
-from ctaod_core.adaptation.statistics import SourceSettings, source_sample
+from ctaod_core.adaptation.statistics import SampleSettings, source_sample
 from ctaod_core.data.dataset import Dataset, concatenate
 from ctaod_core.data.indexing import dataset_key, files_key
 from ctaod_core.errors import InputError
 from ctaod_core.runtime import DeviceName
 from ctaod_core.settings import Settings, parse_settings
 from ctaod_platform.console import note
-from ctaod_platform.specs import DatasetSpec, Recipe, RunSettings, StudySpec
+from ctaod_platform.specs import DatasetSpec, Recipe, RunSettings, WeightsSpec
 from ctaod_platform.stages import stage_key
 from ctaod_platform.stages.datasets import Datasets
-from ctaod_platform.stages.models import Training, plan_given_model, plan_training
+from ctaod_platform.stages.models import SourceModel, Training, plan_given_model, plan_training
 from ctaod_platform.stages.shards import Shard
 from ctaod_platform.stages.statistics import Statistics
-from ctaod_platform.stages.streams import Stream, domain_datasets, plan_stream
+from ctaod_platform.stages.streams import Stream, plan_stream
 from ctaod_platform.stages.trials import Trial
 from ctaod_platform.store import Store
+from ctaod_platform.study_specs import StreamSpec, StudySpec
 
 
 def split_settings(
@@ -32,43 +32,53 @@ def split_settings(
     return parse_settings(kind, kind.known(values), origin), run
 
 
+class Setup(NamedTuple):
+    """What runs on a stream."""
+
+    model: SourceModel
+    sources: tuple[DatasetSpec, ...]  # for the source statistics
+    run: RunSettings
+
+
 class Plan:
-    def __init__(
-        self, spec: StudySpec, sources: Sequence[DatasetSpec], store: Store, device: DeviceName
-    ) -> None:
-        """`sources` give the source statistics; without any, a recipe's training datasets do."""
+    def __init__(self, spec: StudySpec, store: Store, device: DeviceName) -> None:
         self.spec, self.store, self.device = spec, store, device
-        self.datasets = datasets = Datasets(store, spec.data_root)
-        trained_on = spec.detector.datasets if isinstance(spec.detector, Recipe) else ()
-        self._sources = tuple(sources) or trained_on
-        targets = [dataset for stream in spec.streams for dataset in domain_datasets(stream)]
-        datasets.require([*targets, *self._sources, *trained_on])
-        # The cheapest checks first: loading a detector can mean a download.
-        for target in {target.model_dump_json(): target for target in targets if target.path}.values():
-            files_key(datasets.selected(target, "val"))
-        for source in self._sources:
-            if source.path:
-                datasets.selected(source, "train")
-
-        self.training: Training | None = None
-        if isinstance(spec.detector, Recipe):
-            self.training = plan_training(spec.detector, datasets)
-            self.model = self.training.model
-        else:
-            self.model = plan_given_model(spec.detector)
-
+        self.datasets = Datasets(store, spec.data_root)
+        self.datasets.require(spec.all_datasets())
         self.streams: dict[str, Stream] = {}
+        self.setups: dict[str, Setup] = {}
         self.shards: dict[str, Shard] = {}
-        for stream_spec in spec.streams:
-            stream, shards = plan_stream(stream_spec, datasets, self.model.classes)
-            if twins := [other.name for other in self.streams.values() if other.key == stream.key]:
-                raise InputError(f"the streams '{twins[0]}' and '{stream.name}' are the same; remove one")
-            self.streams[stream.name] = stream
-            self.shards |= {shard.name: shard for shard in shards}
-        for dataset in self.training.datasets if self.training else ():
-            self._note_shared_images(dataset, "training")
+        self.trainings: dict[str, Training] = {}
         self.statistics: dict[str, Statistics] = {}  # of the trials made so far
-        self._samples: dict[tuple[int, str], tuple[Dataset, str]] = {}
+        self._models: dict[str, SourceModel] = {}
+        self._samples: dict[object, tuple[Dataset, str]] = {}
+        self.add_streams(spec.streams)
+
+    def add_streams(self, specs: Sequence[StreamSpec]) -> None:
+        # The cheapest checks first: loading a detector can mean a download.
+        targets = {
+            each.model_dump_json(): each for spec in specs for each in spec.datasets(self.datasets.root)
+        }
+        for target in targets.values():
+            if target.path:
+                files_key(self.datasets.selected(target, "val"))
+        for source in (source for spec in specs for source in self.spec.sources_of(spec) if source.path):
+            self.datasets.selected(source, "train")
+        for spec in specs:
+            model = self._model(self.spec.detector_of(spec))
+            setup = Setup(model, self.spec.sources_of(spec), self.spec.run_of(spec))
+            stream, shards = plan_stream(spec, self.datasets, model.classes)
+            for other in self.streams.values():
+                if other.name == stream.name:
+                    raise InputError(f"two streams are named '{stream.name}'; give each its own `name`")
+                if (other.key, self.setups[other.name]) == (stream.key, setup):
+                    raise InputError(
+                        f"the streams '{other.name}' and '{stream.name}' are the same; remove one"
+                    )
+            self.streams[stream.name], self.setups[stream.name] = stream, setup
+            self.shards |= {shard.name: shard for shard in shards}
+            for dataset in self.trainings[model.key].datasets if model.key in self.trainings else ():
+                _note_shared_images(dataset, "training", stream)
 
     @property
     def synthetic(self) -> bool:
@@ -82,75 +92,103 @@ class Plan:
                     f"stream '{stream.name}' has no labelled objects to score; `ctaod adapt` runs without"
                 )
 
+    def refusal(self, method: str, values: Mapping[str, Any], stream: str) -> str | None:
+        """Why this method cannot adapt this stream's detector."""
+        model, _, run = self.setups[stream]
+        reason = METHODS[method].refusal(model.parts, split_settings(method, run, values, method)[0])
+        return reason and f"{method} cannot adapt {model.name}: {reason}"
+
     def trials(
-        self, method: str, values: Mapping[str, Any], varied: Sequence[str] = (), seeds: Sequence[int] = (0,)
+        self,
+        method: str,
+        values: Mapping[str, Any],
+        varied: Sequence[str] = (),
+        seeds: Sequence[int] = (0,),
+        streams: Iterable[str] | None = None,
     ) -> list[Trial]:
         """One for each stream and seed. `varied` names the settings that the study changes."""
-        settings, run = split_settings(method, self.spec.run, values, method)
-        run = run.model_copy(update={"short_side": run.short_side or self.model.short_side})
-        if isinstance(settings, AdaptorSettings) and not self.model.takes_adaptors:
-            raise InputError(f"{self.model.name}: {NO_BLOCKS}")
-        statistics = self._statistics(settings, run) if isinstance(settings, SourceSettings) else None
-        plain = run.plain() | settings.plain()
-        # A preset is only a way to write settings, so it is no part of a trial's identity.
-        identity = {name: value for name, value in plain.items() if name != "preset"}
         # FPS and memory are results too, and these decide them.
-        conditions = (
-            self.device,
-            self.spec.resources.model_dump(include={"compile", "cpus_per_trial", "gpus_per_trial"}),
-        )
-        return [
-            Trial(
-                id=stage_key(
-                    "trial", self.model.key, stream.key, statistics, method, identity, seed, conditions
-                ),
-                method=method,
-                settings=settings,
-                run=run,
-                seed=seed,
-                stream=stream.name,
-                model=self.model,
-                statistics=statistics,
-                device=self.device,
-                compiles=self.spec.resources.compile,
-                varied={name: plain[name] for name in varied if name in plain},
+        resources = self.spec.resources.model_dump(include={"compile", "cpus_per_trial", "gpus_per_trial"})
+        trials = []
+        for stream in self.streams if streams is None else streams:
+            if reason := self.refusal(method, values, stream):
+                raise InputError(reason)
+            model = self.setups[stream].model
+            settings, run = split_settings(method, self.setups[stream].run, values, method)
+            run = run.model_copy(update={"short_side": run.short_side or model.short_side})
+            statistics, plain = (
+                self._statistics(method, settings, run, stream),
+                run.plain() | settings.plain(),
             )
-            for stream in self.streams.values()
-            for seed in seeds
-        ]
+            # A preset is only a way to write settings, so it is no part of a trial's identity.
+            identity = {name: value for name, value in plain.items() if name != "preset"}
+            inputs = model.key, self.streams[stream].key, statistics, method, identity, self.device, resources
+            trials += [
+                Trial(
+                    id=stage_key("trial", *inputs, seed),
+                    method=method,
+                    settings=settings,
+                    run=run,
+                    seed=seed,
+                    stream=stream,
+                    model=model,
+                    statistics=statistics,
+                    device=self.device,
+                    compiles=self.spec.resources.compile,
+                    varied={name: plain[name] for name in varied if name in plain},
+                )
+                for seed in seeds
+            ]
+        return trials
 
     def missing_shards(self) -> list[Shard]:
         return [shard for shard in self.shards.values() if not self.store.exists(shard.name)]
 
-    def missing_training(self) -> Training | None:
-        return None if self.store.exists(self.model.file) else self.training
+    def missing_trainings(self) -> list[Training]:
+        return [each for each in self.trainings.values() if not self.store.exists(each.model.file)]
 
     def missing_statistics(self) -> list[Statistics]:
         return [stage for stage in self.statistics.values() if not self.store.exists(stage.name)]
 
-    def _note_shared_images(self, dataset: Dataset, role: str) -> None:
-        tested = {domain.dataset for stream in self.streams.values() for domain in stream.domains}
-        digests = {digest for each in tested for digest in each.table["digest"].to_pylist()}
-        if shared := len(digests.intersection(dataset.table["digest"].to_pylist())):
-            note(f"{dataset.name}: {shared} {role} images are in a stream too, which flatters its scores")
+    def _model(self, spec: Recipe | WeightsSpec) -> SourceModel:
+        if (text := spec.model_dump_json()) not in self._models:
+            if isinstance(spec, Recipe):
+                training = plan_training(spec, self.datasets)
+                self.trainings[training.model.key], self._models[text] = training, training.model
+            else:
+                self._models[text] = plan_given_model(spec)
+        return self._models[text]
 
-    def _statistics(self, settings: SourceSettings, run: RunSettings) -> str:
-        if not self._sources:
+    def _statistics(self, method: str, settings: Settings, run: RunSettings, stream: str) -> str | None:
+        if (kind := METHODS[method].statistics_kind) is None:
+            return None
+        model, own = (
+            self.setups[stream].model,
+            kind.settings_type(**kind.settings_type.known(settings.plain())),
+        )
+        sample, sample_key = self._sample(own, stream)
+        deciding = own.model_dump(exclude=set(SampleSettings.model_fields))  # the sample stands for the rest
+        key = stage_key(
+            "statistics", model.key, sample_key, type(own).__name__, deciding, run.plain(), self.device
+        )
+        name = f"statistics/{key}.safetensors"
+        self.statistics.setdefault(name, Statistics(name, model, sample, kind, own, run, self.device))
+        return name
+
+    def _sample(self, settings: SampleSettings, stream: str) -> tuple[Dataset, str]:
+        model, sources, _ = self.setups[stream]
+        if not sources:
             raise InputError(
                 "adapting needs source images for its statistics; name their dataset as `source`"
             )
-        selection = settings.source_images, settings.source_order
-        if selection not in self._samples:
-            source = concatenate(
-                [self.datasets.with_objects(spec, self.model.classes) for spec in self._sources]
-            )
+        if (selection := (stream, settings.source_images, settings.source_order)) not in self._samples:
+            source = concatenate([self.datasets.with_objects(spec, model.classes) for spec in sources])
             sample = self.datasets.indexed(source_sample(source, settings))
             self._samples[selection] = sample, dataset_key(sample)
-            self._note_shared_images(sample, "source")
-        sample, sample_key = self._samples[selection]
-        key = stage_key(
-            "statistics", self.model.key, sample_key, settings.source_objects, run.plain(), self.device
-        )
-        name = f"statistics/{key}.safetensors"
-        self.statistics.setdefault(name, Statistics(name, self.model, sample, settings, run, self.device))
-        return name
+            _note_shared_images(sample, "source", self.streams[stream])
+        return self._samples[selection]
+
+
+def _note_shared_images(dataset: Dataset, role: str, stream: Stream) -> None:
+    if shared := len(set(stream.corruptions_by_image).intersection(dataset.table["digest"].to_pylist())):
+        note(f"{dataset.name}: {shared} {role} images are in '{stream.name}' too, which flatters its scores")

@@ -1,11 +1,10 @@
-"""The typed parts that every study is written in. docs/configs.md describes them for users."""
+"""Datasets, detectors and resources, as configs write them. docs/configs.md describes them for users."""
 
-import os
-from collections import Counter
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
 from pydantic import (
+    BeforeValidator,
     Discriminator,
     Field,
     PositiveInt,
@@ -15,12 +14,11 @@ from pydantic import (
     model_validator,
 )
 
-from ctaod_core.data.corruptions import CLEAN, CORRUPTIONS, NAMED_STREAMS
+from ctaod_core.data.class_maps.coco_names import COCO_CLASSES
 from ctaod_core.data.scenes import SceneSettings
 from ctaod_core.detectors.faster_rcnn import FasterRcnnSettings
-from ctaod_core.errors import unknown_name
 from ctaod_core.runtime import DeviceName, Precision
-from ctaod_core.settings import Seed, Settings
+from ctaod_core.settings import Settings
 from ctaod_core.training.settings import TrainingSettings
 
 # Names become MLflow keys and table cells, so they hold nothing that either would have to escape.
@@ -28,10 +26,10 @@ Name = Annotated[str, StringConstraints(pattern=r"^\w[\w.-]*$", max_length=80)]
 Severity = Annotated[int, Field(ge=1, le=5)]
 
 
-def _require_distinct(kind: str, names: list[str]) -> None:
-    if len(set(names)) < len(names):
-        repeated = next(name for name in names if names.count(name) > 1)
-        raise ValueError(f"two {kind}s are named '{repeated}'; give each its own `name`")
+OneOrMany = BeforeValidator(
+    lambda value: value if isinstance(value, list | tuple) else [] if value is None else [value]
+)
+Attributes = dict[str, Annotated[tuple[str, ...], OneOrMany]]  # of frames, with the values that each may have
 
 
 class DatasetSpec(Settings):
@@ -44,19 +42,8 @@ class DatasetSpec(Settings):
     images: str | None = None
     skip: int = Field(0, ge=0)
     limit: PositiveInt | None = None
-    where: dict[str, tuple[str, ...]] = Field(
-        default_factory=dict
-    )  # frame attributes and their allowed values
+    where: Attributes = Field(default_factory=dict)
     class_map: dict[str, str] | str | None = None  # entries, a named map, or a YAML file
-
-    @field_validator("where", mode="before")
-    @classmethod
-    def _one_value_or_many(cls, wanted: Any) -> Any:
-        if not isinstance(wanted, Mapping):
-            return wanted
-        return {
-            name: values if isinstance(values, list | tuple) else [values] for name, values in wanted.items()
-        }
 
     @field_validator("class_map", mode="before")
     @classmethod
@@ -83,64 +70,6 @@ class TrainingDatasetSpec(DatasetSpec):
     repeat: int = Field(1, ge=1, le=1000)  # times per epoch
 
 
-class DomainSpec(Settings):
-    """A bare string is a corruption of the stream's dataset, or `clean`. Repeats are numbered: fog-2."""
-
-    name: Name
-    dataset: DatasetSpec | None = None
-    corruption: str | None = None
-    severity: Severity | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_name(cls, value: Any) -> Any:
-        if isinstance(value, str):
-            value = {"name": value.strip().lower()}
-        if isinstance(value, Mapping) and not {"dataset", "corruption"} & value.keys():
-            return {**value, "corruption": value.get("name")}  # else a `fog` without fog could pass
-        return value
-
-    @field_validator("corruption")
-    @classmethod
-    def _exists(cls, name: str | None) -> str | None:
-        if name not in (None, CLEAN, *CORRUPTIONS):
-            raise unknown_name("corruption", str(name), (CLEAN, *CORRUPTIONS, *NAMED_STREAMS))
-        return None if name == CLEAN else name
-
-
-class StreamSpec(Settings):
-    name: Name
-    dataset: DatasetSpec | None = None
-    domains: tuple[DomainSpec, ...] = Field(min_length=1)
-    severity: Severity = 5
-    seed: Seed = 0  # of the corruptions
-
-    @field_validator("domains", mode="before")
-    @classmethod
-    def _expand_named(cls, domains: Any) -> Any:
-        if isinstance(domains, str):
-            domains = [name.strip() for name in domains.split(",") if name.strip()]
-        if not isinstance(domains, list | tuple):
-            return domains
-        named = (
-            NAMED_STREAMS.get(each.lower(), [each]) if isinstance(each, str) else [each] for each in domains
-        )
-        expanded, seen = [], Counter[str]()
-        for domain in (domain for group in named for domain in group):
-            if isinstance(domain, str):
-                seen[name := domain.strip().lower()] += 1
-                domain = {"name": f"{name}-{seen[name]}", "corruption": name} if seen[name] > 1 else name
-            expanded.append(domain)
-        return expanded
-
-    @model_validator(mode="after")
-    def _complete(self) -> Self:
-        _require_distinct("domain", [domain.name for domain in self.domains])
-        if self.dataset is None and not all(domain.dataset for domain in self.domains):
-            raise ValueError("give the stream a `dataset`, or give each of its domains one")
-        return self
-
-
 class WeightsSpec(Settings):
     """A trained detector. A bare string is its name or path."""
 
@@ -161,6 +90,11 @@ class Recipe(Settings):
     model: FasterRcnnSettings = FasterRcnnSettings()
     training: TrainingSettings = TrainingSettings()
 
+    @field_validator("classes", mode="before")
+    @classmethod
+    def _cocos_by_name(cls, classes: Any) -> Any:
+        return COCO_CLASSES if classes == "coco" else classes
+
 
 DetectorSpec = Annotated[
     Annotated[WeightsSpec, Tag("<weights>")] | Annotated[Recipe, Tag("<recipe>")],
@@ -178,6 +112,7 @@ class RunSettings(Settings):
     """How a stream is fed to a detector."""
 
     short_side: int | None = Field(None, ge=32, le=4096)  # default: the detector's
+    long_side: int | None = Field(None, ge=32, le=8192)  # its cap; default: 5/3 of the short side
     batch_size: int = Field(4, ge=1, le=1024)
     precision: Precision = "auto"
 
@@ -191,17 +126,3 @@ class Resources(Settings):
     training_workers: PositiveInt | None = None  # default: as many as fit and divide the batch
     checkpoint_steps: PositiveInt = 500
     compile: bool | None = None  # default: on a GPU
-
-
-class StudySpec(Settings):
-    name: Name
-    data_root: str = Field(default_factory=lambda: os.environ.get("CTAOD_DATA", "."))
-    detector: DetectorSpec
-    streams: tuple[StreamSpec, ...] = Field(min_length=1)
-    run: RunSettings = RunSettings()
-    resources: Resources = Resources()
-
-    @model_validator(mode="after")
-    def _distinct_streams(self) -> Self:
-        _require_distinct("stream", [stream.name for stream in self.streams])
-        return self

@@ -11,6 +11,7 @@ from typing import Any
 
 import platformdirs
 import pyarrow as pa
+import pyarrow.csv
 import pyarrow.fs
 import pyarrow.parquet
 
@@ -95,6 +96,10 @@ class Store:
         pyarrow.parquet.write_table(
             table, sink, compression="zstd" if compress else "none", use_dictionary=compress
         )
+        self.write(name, sink.getvalue())
+
+    def write_csv(self, name: str, table: pa.Table) -> None:
+        pyarrow.csv.write_csv(table, sink := pa.BufferOutputStream())
         self.write(name, sink.getvalue())
 
     def delete_folder(self, name: str) -> None:

@@ -1,9 +1,11 @@
 """Running a planned study: build what the store lacks, run the trials, write the report."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ctaod_dashboards.collapse import warnings_of
+from ctaod_dashboards.figure_data import figure_tables
 from ctaod_dashboards.report import SYNTHETIC_NOTE, render_report
 from ctaod_dashboards.tables import table
 from ctaod_platform.cluster.connection import Cluster
@@ -11,23 +13,18 @@ from ctaod_platform.console import note
 from ctaod_platform.plan import Plan
 from ctaod_platform.search import Search
 from ctaod_platform.stages import stage_key
-from ctaod_platform.stages.trials import Result, Trial, result_file, steps_file
+from ctaod_platform.stages.trials import Trial, result_file, steps_file
 from ctaod_platform.tracking import Tracker
 
 Summary = dict[str, Any]
 
 
 def study_key(job: str, plan: Plan, *settings: Any) -> str:
-    streams = {name: stream.key for name, stream in plan.streams.items()}
-    shared = (
-        plan.spec.name,
-        plan.model.key,
-        streams,
-        sorted(plan.statistics),
-        plan.spec.run.plain(),
-        plan.device,
-    )
-    return stage_key("study", job, *shared, *settings)
+    streams = {
+        name: (plan.streams[name].key, setup.model.key, setup.run.plain())
+        for name, setup in plan.setups.items()
+    }
+    return stage_key("study", job, plan.spec.name, streams, sorted(plan.statistics), plan.device, *settings)
 
 
 @dataclass(frozen=True)
@@ -36,9 +33,14 @@ class Study:
     id: str
     plan: Plan
     search: Search
-    known_trials: list[Trial]  # all of them, unless a sampler proposes more
-    trial_count: int
-    conclude: Callable[[list[dict[str, Any]]], Summary]  # the job's own part of the summary
+    known_trials: list[Trial]  # those that depend on no result
+    expected_streams: list[str]  # of each trial that it will run, if none is pruned
+    conclude: Callable[[Search], Summary]  # the job's own part of the summary
+    validation: Sequence[str] = ()
+
+    @property
+    def trial_count(self) -> int:
+        return len(self.expected_streams)
 
 
 def describe_study(study: Study, cluster: Cluster) -> tuple[Summary, str]:
@@ -47,7 +49,7 @@ def describe_study(study: Study, cluster: Cluster) -> tuple[Summary, str]:
     cached = {trial.id for trial in study.known_trials if store.exists(result_file(trial.id))}
     counts = {
         "corrupted shards": (len(plan.shards), len(plan.missing_shards())),
-        "source model": (int(plan.training is not None), int(plan.missing_training() is not None)),
+        "source models": (len(plan.trainings), len(plan.missing_trainings())),
         "source statistics": (len(plan.statistics), len(plan.missing_statistics())),
         "trials": (study.trial_count, study.trial_count - len(cached)),
     }
@@ -86,51 +88,70 @@ def describe_study(study: Study, cluster: Cluster) -> tuple[Summary, str]:
 def run_study(study: Study, cluster: Cluster) -> tuple[Summary, str]:
     """The summary and the report, both of which the store keeps."""
     plan, search, store = study.plan, study.search, study.plan.store
-    params = dict(_flattened(plan.spec.plain()))
+    params, streams = dict(_flattened(plan.spec.plain())), _described_streams(study)
     tags = {"job": study.job, "data": "synthetic" if plan.synthetic else "real"}
     note(f"{plan.spec.name}: {study.trial_count} trial(s) on {tags['data']} data, stored in {store.uri()}")
     with Tracker(store, plan.spec.name, study.id, params, tags) as tracker:
 
-        def row(trial: Trial, result: Result) -> dict[str, Any]:
-            status = "failed" if "error" in result else "finished"
-            about = {"id": trial.id, "params": trial.params(), "varied": trial.varied, "status": status}
-            return {"metrics": {}, **result, **about, "cached": trial.id in search.cached}
-
-        def track(trial: Trial, result: Result) -> None:
-            stream = plan.streams[trial.stream]
-            own = {"data": "synthetic" if stream.synthetic else "real", **stream.description}
-            tracker.log_trial(row(trial, result), steps_file(trial.id), own)
+        def track(trial: Trial) -> None:
+            own = {name: str(value) for name, value in streams[trial.stream].items() if name != "name"}
+            tracker.log_trial(search.row(trial), steps_file(trial.id), own)
 
         search.on_result = track
-        if search.peek() or plan.missing_training():
+        if search.peek() or plan.missing_trainings():
             _compute(study, cluster)
-        if plan.training:
-            tracker.log_training(store.read_json(plan.model.curve_file))
-
-        trials = [row(trial, search.results[trial.id]) for trial in search.trials.values()]
-        folder = f"studies/{study.id}"
-        summary = {
-            "name": plan.spec.name,
-            "job": study.job,
-            "id": study.id,
-            "synthetic": plan.synthetic,
-            "report": store.uri(f"{folder}/report.md"),
-            "config": plan.spec.plain(),
-            "unmatched_classes": plan.datasets.unmatched,
-            "trials": trials,
-            **study.conclude(trials),
-        }
-        report = render_report(summary)
-        store.write_json(f"{folder}/summary.json", summary)
-        store.write(f"{folder}/report.md", report.encode())
+        for key, training in plan.trainings.items():
+            prefix = "train" if len(plan.trainings) == 1 else f"train/{training.model.name}-{key[:6]}"
+            tracker.log_training(prefix, store.read_json(training.model.curve_file))
+        summary, report = summarise(study)
+        for trial in summary["trials"]:
+            tracker.log_warnings(trial["id"], trial["warnings"])
         choice = summary.get("recommended") or {}
+        chosen = {f"recommended.{name}": str(value) for name, value in choice.get("varied", {}).items()}
         tracker.log_outcome(
             report,
             {f"recommended/{name}": choice[name] for name in ("mAP", "fps", "update_share") if choice},
-            {f"recommended.{name}": str(choice[name]) for name in ("tau1", "tau2") if choice},
+            {**chosen, "selection": summary.get("selection", "fixed")},
         )
     note(f"Report: {summary['report']}\nTo compare the runs in MLflow: ctaod ui --store {store.uri()}\n")
     return summary, report
+
+
+def summarise(study: Study) -> tuple[Summary, str]:
+    """Writes the summary, the report and the figures' data of a study whose search is done."""
+    plan, search, store, folder = study.plan, study.search, study.plan.store, f"studies/{study.id}"
+    trials = [search.row(trial) for trial in search.trials.values()]
+    direct = [trial for trial in trials if trial["params"]["method"] == "direct"]
+    summary = {
+        "name": plan.spec.name,
+        "job": study.job,
+        "id": study.id,
+        "synthetic": plan.synthetic,
+        "report": store.uri(f"{folder}/report.md"),
+        "config": plan.spec.plain(),
+        "unmatched_classes": plan.datasets.unmatched,
+        "streams": list(_described_streams(study).values()),
+        "trials": [{**trial, "warnings": warnings_of(trial, direct)} for trial in trials],
+        **study.conclude(search),
+    }
+    report = render_report(summary)
+    store.write_json(f"{folder}/summary.json", summary)
+    store.write(f"{folder}/report.md", report.encode())
+    for name, data in figure_tables(trials, lambda trial_id: store.read_table(steps_file(trial_id))):
+        store.write_csv(f"{folder}/{name}", data)
+    return summary, report
+
+
+def _described_streams(study: Study) -> dict[str, dict[str, Any]]:
+    return {
+        name: {
+            "name": name,
+            "role": "validation" if name in study.validation else "reported",
+            "backbone": study.plan.setups[name].model.backbone,
+            **stream.description(),
+        }
+        for name, stream in study.plan.streams.items()
+    }
 
 
 def _compute(study: Study, cluster: Cluster) -> None:
@@ -143,14 +164,12 @@ def _compute(study: Study, cluster: Cluster) -> None:
     cluster.start()
     if shards := plan.missing_shards():
         build_shards(shards, store)
-    if training := plan.missing_training():
+    for training in plan.missing_trainings():
         train_model(training, store, cluster)
     if statistics := plan.missing_statistics():
         build_statistics(statistics, store, cluster)
     if study.search.peek():
-        images = (
-            sum(stream.images for stream in plan.streams.values()) * study.trial_count // len(plan.streams)
-        )
+        images = sum(plan.streams[name].images for name in study.expected_streams)
         run_search(study.search, plan.streams, images, store, cluster)
 
 

@@ -1,19 +1,11 @@
-"""What the jobs run on without a config: a small detector and a stream, both on the synthetic scenes."""
+"""What the jobs run on without a config: a small detector and streams, all on the synthetic scenes."""
 
 from typing import Any
 
+from ctaod_core.data.protocols import synthetic_domains
 
-def synthetic_study(name: str) -> dict[str, Any]:
-    conditions = {
-        "fog": {"weather": "fog"},
-        "night": {"time_of_day": "night"},
-        "rain": {"weather": "rain"},
-        "clean": {},
-    }
-    domains = [
-        {"name": domain, "dataset": {"scenes": {"images": 200, "split": "test", **condition}}}
-        for domain, condition in conditions.items()
-    ]
+
+def synthetic_study(name: str, *, validation: bool = False, continuous: bool = False) -> dict[str, Any]:
     detector = {
         "classes": ["car", "person"],
         "datasets": [{"scenes": {"images": 800, "split": "train"}}],
@@ -39,8 +31,11 @@ def synthetic_study(name: str) -> dict[str, Any]:
             "pretrained": False,
         },
     }
-    return {
+    kinds = ["synthetic-discrete", *["synthetic-continuous"] * continuous]
+    study = {
         "name": name,
         "detector": detector,
-        "streams": [{"name": "synthetic-streets", "domains": domains}],
+        "streams": [{"name": kind, "domains": kind} for kind in kinds],
     }
+    other_streets = [{"name": "synthetic-validation", "domains": synthetic_domains("tuning")}]
+    return {**study, "validation": other_streets} if validation else study

@@ -21,6 +21,7 @@ from ctaod_platform.console import note
 from ctaod_platform.store import Store, data_directory
 
 _CURVE_POINTS = 500
+_RUN_STATUS = {"finished": "FINISHED", "pruned": "KILLED", "failed": "FAILED"}
 _QUIET_MLFLOW = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_MODEL_CATALOG_URI": "",
@@ -84,8 +85,14 @@ class Tracker(AbstractContextManager["Tracker"]):
             self._status = "FAILED"
         self._submit(self._log_trial, row, steps_file, tags)
 
-    def log_training(self, curve: list[dict[str, float]]) -> None:
-        self._submit(self._log_training, curve)
+    def log_warnings(self, trial_id: str, warnings: list[str]) -> None:
+        if warnings:
+            self._submit(
+                lambda: self._log(self._children[trial_id].run_id, {}, [], {"warning": "; ".join(warnings)})
+            )
+
+    def log_training(self, prefix: str, curve: list[dict[str, float]]) -> None:
+        self._submit(self._log_training, prefix, curve)
 
     def log_outcome(self, report: str, metrics: Mapping[str, float], tags: Mapping[str, str]) -> None:
         self._submit(
@@ -135,11 +142,11 @@ class Tracker(AbstractContextManager["Tracker"]):
         }
         self._children = {trial: run.info for trial, run in runs.items() if trial}
         if None in runs:
-            self._parent, self._has_curve = runs[None].info.run_id, "train/class" in runs[None].data.metrics
+            self._parent, self._earlier_metrics = runs[None].info.run_id, set(runs[None].data.metrics)
             client.update_run(self._parent, "RUNNING")
         else:
             self._parent = client.create_run(self._experiment, tags=self._tags, run_name=name).info.run_id
-            self._has_curve = False
+            self._earlier_metrics = set()
             self._log(self._parent, params, [], {})
 
     def _runs(self, condition: str) -> Iterator[Any]:
@@ -152,7 +159,7 @@ class Tracker(AbstractContextManager["Tracker"]):
 
     def _log_trial(self, row: Mapping[str, Any], steps_file: str, tags: Mapping[str, str]) -> None:
         if earlier := self._children.get(row["id"]):
-            if earlier.status == "FINISHED":
+            if earlier.status == _RUN_STATUS[row["status"]] != "FAILED":
                 return
             self._client.delete_run(earlier.run_id)
         params = row["params"]
@@ -160,21 +167,24 @@ class Tracker(AbstractContextManager["Tracker"]):
         name += f", seed {params['seed']}" if params["seed"] else ""
         own = {"mlflow.parentRunId": self._parent, "ctaod.trial": row["id"], **tags, **row.get("run", {})}
         finished = row["status"] == "finished"
-        if not finished:
-            own["error"] = row["error"][:4000]
-        run = self._client.create_run(self._experiment, tags=self._tags | own, run_name=name).info.run_id
+        own |= {key: row[key] for key in ("status", "error", "pruned") if key in row}
+        own = {key: value[:4000] for key, value in own.items()}
+        self._children[row["id"]] = self._client.create_run(
+            self._experiment, tags=self._tags | own, run_name=name
+        ).info
+        run = self._children[row["id"]].run_id
         points = [(metric, value, 0) for metric, value in row["metrics"].items()]
         self._log(run, params, points + (_curves(self._store.read_table(steps_file)) if finished else []), {})
-        self._client.set_terminated(run, "FINISHED" if finished else "FAILED")
+        self._client.set_terminated(run, _RUN_STATUS[row["status"]])
 
-    def _log_training(self, curve: list[dict[str, float]]) -> None:
+    def _log_training(self, prefix: str, curve: list[dict[str, float]]) -> None:
         points = [
-            (f"train/{name}", point[name], int(point["step"]))
+            (f"{prefix}/{name}", point[name], int(point["step"]))
             for point in curve
             for name in point
             if name != "step"
         ]
-        if not self._has_curve:
+        if f"{prefix}/class" not in self._earlier_metrics:
             self._log(self._parent, {}, points, {})
 
     def _log(
@@ -198,7 +208,9 @@ class Tracker(AbstractContextManager["Tracker"]):
 def _curves(steps: pa.Table) -> list[tuple[str, float, int]]:
     """Each signal against the batch's position in the stream, thinned. The store keeps every batch."""
     series = {
-        name: steps[name].to_numpy() for name in steps.column_names if name not in ("domain", "updated")
+        name: steps[name].to_numpy()
+        for name in steps.column_names
+        if name not in ("domain", "updated", "non_finite")
     }
     series["updates"] = steps["updated"].to_numpy().cumsum()
     points = []

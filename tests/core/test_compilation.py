@@ -10,7 +10,7 @@ from ctaod_core.adaptation.methods.align import Align, AlignSettings
 from ctaod_core.compilation import CheckedCompile
 from ctaod_core.generalization.plain import PlainObjective
 from ctaod_core.runtime import Runtime
-from support import FP32, labelled_batch, scenes, tiny_detector
+from support import FP32, labelled_batch, method_for, scenes, tiny_detector
 
 
 @pytest.fixture(autouse=True)
@@ -30,7 +30,7 @@ def assert_compiled_adaptation_matches(trained, statistics):
         torch.testing.assert_close(ours.signals, theirs.signals, rtol=1e-2, atol=1e-4)
         torch.testing.assert_close(ours.detections.scores, theirs.detections.scores, rtol=0, atol=1e-3)
     assert compiled.is_compiled
-    torch.testing.assert_close(compiled.adaptors.state_dict(), plain.adaptors.state_dict(), rtol=0, atol=1e-5)
+    torch.testing.assert_close(compiled.trained.state_dict(), plain.trained.state_dict(), rtol=0, atol=1e-5)
 
 
 def test_the_adapting_step_is_one_graph_with_its_backward_pass(trained, statistics, monkeypatch):
@@ -43,6 +43,18 @@ def test_the_adapting_step_is_one_graph_with_its_backward_pass(trained, statisti
 @pytest.mark.slow
 def test_the_adapting_step_runs_under_inductor(trained, statistics):
     assert_compiled_adaptation_matches(trained, statistics)
+
+
+@pytest.mark.parametrize("name", ["dua", "actmad", "mean-teacher"])
+def test_a_baselines_step_is_captured_whole(name, trained, source, monkeypatch):
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager", fullgraph=True))
+    plain, compiled = (
+        method_for(name, trained, source, Runtime.select("cpu", "fp32", each)) for each in (False, True)
+    )
+    for rows in (range(4), range(4, 8)):
+        images, _ = labelled_batch(scenes(8, weather="fog"), rows)
+        torch.testing.assert_close(compiled.step(images), plain.step(images))
+    assert compiled.is_compiled
 
 
 def test_the_training_step_is_one_graph():

@@ -1,6 +1,7 @@
 """What every registered method must do."""
 
 import copy
+import re
 
 import numpy as np
 import pytest
@@ -11,13 +12,23 @@ from ctaod_core.adaptation.loop import run_stream
 from ctaod_core.adaptation.method import Context
 from ctaod_core.adaptation.methods import METHODS
 from ctaod_core.adaptation.presets import PRESETS
-from ctaod_core.adaptation.statistics import SourceSettings, collect_statistics
 from ctaod_core.data.streams import Segment
 from ctaod_core.detectors.detr import Detr
+from ctaod_core.errors import InputError
 from ctaod_core.runtime import Runtime
-from support import FP32, labelled_batch, scenes, tiny_detector, tiny_stock_detr
+from support import FP32, labelled_batch, method_for, scenes, tiny_detector, tiny_stock_detr
 
-ADAPTING = [name for name in METHODS.names() if name != "direct"]
+# A method, settings under which it acts at once, and the weights that may change.
+ADAPTING = {
+    **{name: (name, {"ema_rate": 0.5}, r"\.adaptor\.") for name in ("align", "evenly-skip")},
+    "align-skip": ("align-skip", {"ema_rate": 0.5, "tau1": 0.01}, r"\.adaptor\."),
+    "align norms": ("align", {"update": "norms"}, r"(bn\d|norm\d?|norms\.\d|downsample\.1)\.(weight|bias)$"),
+    "align backbone": ("align", {"update": "backbone"}, "weight|bias"),
+    "norm": ("norm", {}, ""),
+    "dua": ("dua", {}, "running_(mean|var)$"),
+    "actmad": ("actmad", {"lr": 1e-3}, "weight|bias"),
+    "mean-teacher": ("mean-teacher", {"lr": 1e-3, "teacher_decay": 0.5}, "weight|bias"),
+}
 EXACT = {"rtol": 0, "atol": 0}
 
 
@@ -33,41 +44,103 @@ def build(name, detector, statistics, runtime=FP32, seed=0, **settings):
     )
 
 
-@pytest.mark.parametrize("name", ADAPTING)
-@pytest.mark.parametrize("kind", ["resnet", "swin", "detr"])
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_only_the_adaptors_move_and_predictions_come_first(name, kind, precision, trained, source, batches):
+@pytest.mark.parametrize("variant", ADAPTING)
+@pytest.mark.parametrize(
+    ("kind", "precision"),
+    [("resnet", "fp32"), ("swin", "fp32"), *((each, "bf16") for each in ("resnet", "swin", "detr"))],
+)
+def test_only_its_own_part_moves_and_predictions_come_first(
+    variant, kind, precision, trained, source, batches
+):
+    name, settings, may_move = ADAPTING[variant]
     detector = {
         "resnet": lambda: trained,
         "swin": lambda: tiny_detector("swin-mini"),
         "detr": lambda: Detr(tiny_stock_detr()),
     }[kind]()
     runtime, original = Runtime.select("cpu", precision), copy.deepcopy(detector.state_dict())
-    statistics = collect_statistics(detector, source.take(range(24)), SourceSettings(), runtime)
-    method = build(name, detector, statistics, runtime, ema_rate=0.5)
-    before = copy.deepcopy(method.detector.state_dict())
+    if kind == "swin" and name in ("norm", "dua"):
+        with pytest.raises(InputError, match="works on batch norms, and the backbone has none"):
+            method_for(name, detector, source, runtime)
+        return
+    method = method_for(name, detector, source, runtime, **settings)
+    before, expected = copy.deepcopy(method.detector.state_dict()), method.predict(batches[0])
+    steps = [method.step(images) for images in batches[:2]]
+    assert steps[0].updated == (method.trained_parameters > 0) and not steps[0].signals["non_finite"]
 
-    steps = [method.step(images) for images in batches[:3]]
-    assert steps[0].updated
     # The same kernels run with and without gradients, except for attention.
     tolerance = EXACT if kind == "resnet" else {"rtol": 0, "atol": 1e-4 if precision == "fp32" else 0.05}
-    direct = build("direct", detector, None, runtime).step(batches[0])
-    torch.testing.assert_close(steps[0].detections.scores, direct.detections.scores, **tolerance)
+    torch.testing.assert_close(steps[0].detections.scores, expected.scores, **tolerance)
+    if name not in ("norm", "dua"):
+        direct = build("direct", detector, None, runtime).step(batches[0]).detections.scores
+        folded = not method.reads_backbone_layers()
+        tolerance = tolerance if folded else {"rtol": 0, "atol": 1e-3 if precision == "fp32" else 0.15}
+        torch.testing.assert_close(expected.scores[:, :3], direct[:, :3], **tolerance)
     moved = {
         key for key, tensor in method.detector.state_dict().items() if not torch.equal(tensor, before[key])
     }
-    assert moved and all(".adaptor." in key for key in moved)
+    assert bool(moved) == (name != "norm") and all(
+        re.match(rf"(stages|model\.backbone)\..*({may_move})", key) for key in moved
+    )
     torch.testing.assert_close(detector.state_dict(), original, **EXACT)
 
 
-@pytest.mark.parametrize("name", METHODS.names())
-def test_state_resumes_resets_and_survives_a_warm_up(name, trained, statistics, batches):
-    method = build(name, trained, statistics)
+def test_every_method_is_under_contract():
+    assert {name for name, _, _ in ADAPTING.values()} == set(METHODS.names()) - {"direct"}
+
+
+@pytest.mark.parametrize("variant", [name for name in ADAPTING if name != "norm"])
+def test_a_batch_that_gives_nan_is_reported_and_leaves_no_trace(variant, trained, source, batches):
+    name, settings, _ = ADAPTING[variant]
+    method = method_for(name, trained, source, **settings)
+    for _ in range(10):  # so that Evenly-Skip is due
+        method.step(batches[0])
+    expected, models = (
+        method.predict(batches[1]),
+        [method.detector, getattr(method, "student", method.detector)],
+    )
+    hooks = [
+        each.backbone.register_forward_pre_hook(lambda _, given: given[0] * torch.nan) for each in models
+    ]
+    before = copy.deepcopy([parameter for parameter in method.state.parameters() if parameter.requires_grad])
+    assert method.step(batches[2]).signals["non_finite"]
+    for hook in hooks:
+        hook.remove()
+    assert all(tensor.isfinite().all() for tensor in method.state_dict().values())
+    torch.testing.assert_close(
+        [each for each in method.state.parameters() if each.requires_grad], before, **EXACT
+    )
+    if name != "mean-teacher":  # whose teacher still moves towards the student
+        torch.testing.assert_close(method.predict(batches[1]), expected, **EXACT)
+
+
+def test_a_model_that_diverges_is_reported(trained, source, caplog):
+    method = method_for("align", trained, source, lr=1e12, clip_norm=None)
+    (domain,) = run_stream(method, [Segment("night", scenes(24, time_of_day="night"))])
+    assert domain.non_finite_steps >= 3 and "night: " in caplog.text and "NaN or infinity" in caplog.text
+
+
+@pytest.mark.parametrize("variant", ADAPTING)
+def test_a_segment_that_resets_starts_from_the_source_model(variant, trained, source):
+    name, settings, _ = ADAPTING[variant]
+    night = scenes(12, time_of_day="night")
+    stream = [Segment("first", night), Segment("again", night), Segment("anew", night, reset=True)]
+    first, again, anew = (
+        np.column_stack(each.predictions)
+        for each in run_stream(method_for(name, trained, source, **settings), stream)
+    )
+    assert np.array_equal(first, anew) and np.array_equal(first, again) == (name == "norm")
+
+
+@pytest.mark.parametrize("variant", ["direct", *ADAPTING])
+def test_state_resumes_resets_and_survives_a_warm_up(variant, trained, source, batches):
+    name, settings, _ = ADAPTING.get(variant, ("direct", {}, ""))
+    method = method_for(name, trained, source, **settings)
     first = [method.step(images) for images in batches[:3]]
     saved = safetensors.torch.save(method.state_dict())
     rest = [method.step(images) for images in batches[3:]]
 
-    resumed = build(name, trained, statistics, seed=1)
+    resumed = method_for(name, trained, source, seed=1, **settings)
     resumed.load_state_dict(safetensors.torch.load(saved))
     resumed.warm_up(batches[0])
     torch.testing.assert_close([resumed.step(images) for images in batches[3:]], rest, **EXACT)

@@ -13,7 +13,7 @@ from ctaod_core.metrics.bootstrap import paired_gain, weighted_map
 from ctaod_core.metrics.coco import coco_scores
 from ctaod_core.metrics.memory import PeakMemory
 from ctaod_core.metrics.predictions import Predictions
-from ctaod_core.metrics.voc import voc_summary
+from ctaod_core.metrics.voc import voc_summary, weighted_ap50
 from ctaod_core.runtime import keep_freed_memory
 from support import scenes, write_coco
 
@@ -91,8 +91,7 @@ def test_a_region_ignored_for_all_classes_absorbs_false_positives():
     assert coco_scores(relabel(SCENES, ["car"], {"person": "ignore"}).dataset, predictions)["mAP"] > 0.97
 
 
-@given(st.integers(0, 10_000))
-def test_a_bootstrap_draw_equals_scoring_the_resampled_images(seed):
+def resampled(seed):
     predictions = noisy_predictions(SCENES, seed)
     rows = np.random.default_rng(seed).integers(len(SCENES), size=len(SCENES))
     parts = [
@@ -103,8 +102,21 @@ def test_a_bootstrap_draw_equals_scoring_the_resampled_images(seed):
         for new, row in enumerate(rows)
     ]
     copies = np.bincount(rows, minlength=len(SCENES))[None].astype(np.float32)
-    expected = coco_scores(SCENES.take(rows), Predictions.join(parts))["mAP"]
-    assert weighted_map(SCENES, predictions, copies)[0] == pytest.approx(expected, abs=1e-6)
+    return SCENES.take(rows), Predictions.join(parts), copies
+
+
+@given(st.integers(0, 10_000))
+def test_a_bootstrap_draw_equals_scoring_the_resampled_images(seed):
+    dataset, predictions, copies = resampled(seed)
+    weighted = weighted_map(SCENES, noisy_predictions(SCENES, seed), copies)[0]
+    assert weighted == pytest.approx(coco_scores(dataset, predictions)["mAP"], abs=1e-6)
+
+
+@given(st.integers(0, 10_000))
+def test_a_voc_bootstrap_draw_equals_scoring_the_resampled_images(seed):
+    dataset, predictions, copies = resampled(seed)
+    weighted = weighted_ap50(SCENES, noisy_predictions(SCENES, seed), copies).mean()
+    assert weighted == pytest.approx(voc_summary(dataset, predictions)["AP50"])
 
 
 def test_the_interval_separates_a_real_gain_from_noise():

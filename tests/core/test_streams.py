@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from ctaod_core.data.batching import prefetch
-from ctaod_core.data.corruptions import CORRUPTIONS, NAMED_STREAMS, corrupt
+from ctaod_core.data.corruptions import CORRUPTIONS, corrupt
 from ctaod_core.data.images import checked_size, decode, resized_size
+from ctaod_core.data.protocols import NAMED_STREAMS
 from ctaod_core.data.streams import Segment, corrupted_segment, read_batches
 from ctaod_core.errors import InputError
 from support import scenes
@@ -26,7 +27,7 @@ def pixels(data):
 
 
 def test_the_stream_is_in_the_papers_order_with_clean_last():
-    assert NAMED_STREAMS["coco-c"] == (*imagecorruptions.get_corruption_names("common"), "clean")
+    assert NAMED_STREAMS["coco-c"]["domains"] == [*imagecorruptions.get_corruption_names("common"), "clean"]
 
 
 @pytest.mark.parametrize("corruption", CORRUPTIONS)
@@ -108,6 +109,20 @@ def test_scenes_repeat_and_conditions_change_only_the_picture():
     np.testing.assert_array_equal(clear.objects.xyxy, foggy.objects.xyxy)
     assert pixels(foggy.encoded(0))[:40].std() < pixels(clear.encoded(0))[:40].std() / 2  # the far houses
     assert pixels(night.encoded(0)).mean() < pixels(clear.encoded(0)).mean() / 2
+
+
+def test_drifting_scenes_go_from_a_clear_day_into_their_conditions_and_back():
+    clear, night, drifting = (
+        scenes(9),
+        *(scenes(9, time_of_day="night", drift=drift) for drift in (False, True)),
+    )
+    assert [drifting.encoded(row) for row in (0, 4, 8)] == [
+        clear.encoded(0),
+        night.encoded(4),
+        clear.encoded(8),
+    ]
+    light = [pixels(drifting.encoded(row)).mean() / pixels(clear.encoded(row)).mean() for row in range(9)]
+    assert (np.diff(light[:5]) < 0).all() and (np.diff(light[4:]) > 0).all()
 
 
 def test_scenes_have_both_classes_and_occlusion():

@@ -2,7 +2,14 @@ import json
 
 import pytest
 
+import paper_datasets
 from ctaod_platform.cli import main
+
+
+@pytest.fixture(scope="session")
+def paper_data(tmp_path_factory):
+    paper_datasets.write(root := tmp_path_factory.mktemp("data"))
+    return root
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """Stage keys, the store and the search, without Ray."""
 
 import json
+import re
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -11,20 +12,18 @@ from ctaod_core.errors import InputError
 from ctaod_core.settings import parse_settings
 from ctaod_platform.cli import main
 from ctaod_platform.commands.run import study_config
-from ctaod_platform.config import apply_overrides, read_config
+from ctaod_platform.config import read_config
 from ctaod_platform.jobs import JOBS
 from ctaod_platform.lease import lease
 from ctaod_platform.stages.trials import result_file
 from ctaod_platform.store import Store
-from support import ROOT, scenes
+from support import ROOT, planned, scenes
 
 
 @pytest.fixture
 def plan(workspace, tmp_path):
     def study(*settings, store="store"):
-        job = JOBS["sweep_skip"]()
-        values = apply_overrides({"name": "test", **read_config(workspace / "sweep.yaml")}, settings)
-        return job.plan(parse_settings(job.spec_type, values, ""), Store(str(tmp_path / store)), "cpu")
+        return planned("sweep_skip", read_config(workspace / "sweep.yaml"), tmp_path / store, *settings)
 
     return study
 
@@ -41,7 +40,7 @@ def drive(study, score=lambda trial: 0.5, stop_after=None):
     """Finishes the trials with made-up results. Returns those that had to run."""
     ran = []
     while len(ran) != stop_after and (trial := study.search.take()):
-        result = {"metrics": {"mAP": score(trial), "fps": 1.0}}
+        result = {"metrics": {"mAP": score(trial), "fps": 1.0, "update_share": 1.0}}
         study.plan.store.write_json(result_file(trial.id), result)
         study.search.finish(trial.id, result)
         ran.append(trial)
@@ -136,7 +135,7 @@ def test_a_dry_run_lists_the_trials_and_writes_nothing(workspace, tmp_path, capf
 
 @pytest.mark.parametrize("path", sorted((ROOT / "jobs/configs").glob("*.yaml")), ids=lambda path: path.stem)
 def test_shipped_configs_are_valid_for_the_job_that_they_name(path):
-    job = JOBS["train_source" if "train_source.py" in path.read_text() else "sweep_skip"]
+    job = JOBS[re.search(r"jobs/(\w+)\.py", path.read_text())[1]]
     assert parse_settings(job.spec_type, study_config(path), str(path)).streams
 
 

@@ -162,6 +162,20 @@ def test_failed_trials_give_status_one_and_spare_the_others(workspace, tmp_path)
     assert statuses == ["FAILED"] * 3 + ["FINISHED"] * 3
 
 
+def test_rounds_wait_for_each_other_and_a_pruned_trial_is_recorded_as_pruned(workspace, tmp_path):
+    ruinous = "search={lr: [1e-4, 1e9]}", "method={tau1: 0, clip_norm: null}", "evenly_skip=[]"
+    arguments = ["--config", workspace / "sweep.yaml", "--store", tmp_path / "store", "--set", *ruinous]
+    validation = (
+        "validation={name: other, dataset: {path: coco, split: train, limit: 24}, domains: 'clean,fog'}"
+    )
+    result = run_job("sweep_skip", *arguments, validation, "prune=0.05", home=tmp_path / "home")
+    (pruned,) = [trial for trial in result["trials"] if trial["status"] != "finished"]
+    assert result["selection"] == "validation" and result["recommended"]["varied"] == {"lr": 1e-4}
+    (run,) = [run for run in mlflow_runs(tmp_path / "store")[1] if run.info.status != "FINISHED"]
+    assert (run.info.status, run.data.tags["status"]) == ("KILLED", pruned["status"]) == ("KILLED", "pruned")
+    assert "NaN" in run.data.tags["warning"] and run.data.tags["role"] == "validation"
+
+
 def test_the_ui_serves_the_runs(result, folder):
     port = free_port()
     command = [sys.executable, "-m", "ctaod_platform", "ui", "--store", folder / "store", "--port", str(port)]
@@ -195,7 +209,7 @@ def test_the_default_sweep(tmp_path):
     shares = sorted(
         trial["metrics"]["update_share"]
         for trial in result["trials"]
-        if trial["params"]["method"] == "align-skip"
+        if (trial["params"]["method"], trial["params"]["stream"]) == ("align-skip", "synthetic-discrete")
     )
     assert result["synthetic"] and len(shares) >= 12
     assert shares[0] < 0.05 and shares[-1] > 0.9 and any(0.2 < share < 0.7 for share in shares)

@@ -7,21 +7,22 @@ import torch
 from pydantic import model_validator
 from torch import Tensor, nn
 
-from ctaod_core.adaptation.adaptors import AdaptorSettings, attach_adaptors
 from ctaod_core.adaptation.alignment import AlignmentSettings, FeatureAlignment, Observation
 from ctaod_core.adaptation.method import Context, Method, Step
 from ctaod_core.adaptation.methods import METHODS
 from ctaod_core.adaptation.optimizer import ClippedSgd, OptimizerSettings
+from ctaod_core.adaptation.parts import Part
 from ctaod_core.adaptation.presets import PRESETS, PresetName
 from ctaod_core.adaptation.schedules import Decision, Schedule
-from ctaod_core.adaptation.statistics import SourceSettings, SourceStatistics
+from ctaod_core.adaptation.statistics import FEATURES, SourceSettings, SourceStatistics
+from ctaod_core.adaptation.trainable import TrainableSettings, make_trainable
 from ctaod_core.compilation import CheckedCompile
 from ctaod_core.data.records import Detections, Images
 from ctaod_core.errors import InputError
 from ctaod_core.settings import Settings
 
 
-class AlignSettings(OptimizerSettings, AlignmentSettings, SourceSettings, AdaptorSettings):
+class AlignSettings(OptimizerSettings, AlignmentSettings, SourceSettings, TrainableSettings):
     preset: PresetName = "default"
 
     @model_validator(mode="before")
@@ -37,28 +38,37 @@ class Align(Method):
     """Subclasses change only the schedule."""
 
     settings_type: ClassVar[type[Settings]] = AlignSettings
+    statistics_kind = FEATURES
+
+    @classmethod
+    def needed_part(cls, settings: Any) -> Part | None:
+        part: Part | None = settings.needed_part()
+        return part
+
+    def reads_backbone_layers(self) -> bool:
+        return bool(self.settings.update != "adaptors")
 
     def build_schedule(self, statistics: SourceStatistics) -> Schedule:
         return Schedule(period=1)
 
     def build_state(self, context: Context) -> nn.Module:
         statistics = context.statistics
-        if statistics is None:
+        if not isinstance(statistics, SourceStatistics):
             raise InputError("feature alignment needs source statistics; see collect_statistics")
         if len(statistics.class_counts) != len(self.detector.classes):
             raise InputError("these source statistics were collected with another detector")
-        self.adaptors = attach_adaptors(self.detector.backbone, self.settings, context.seed)
+        self.trained = make_trainable(self.detector.backbone, self.settings, context.seed)
         self.alignment = FeatureAlignment(statistics, self.settings).to(context.runtime.device)
-        self.optimizer = ClippedSgd(self.adaptors.parameters(), self.settings, context.batch_size)
+        self.optimizer = ClippedSgd(self.trained.parameters(), self.settings, context.batch_size)
         self.schedule = self.build_schedule(statistics)
         self._tracks = getattr(self.settings, "while_skipping", "track") == "track"
         self._measure = CheckedCompile(
             self._plain_measure,
             lambda result: result[1].image_terms,
-            list(self.adaptors.parameters()),
+            list(self.trained.parameters()),
             enabled=context.runtime.compiles,
         )
-        parts = ("adaptors", "alignment", "optimizer", "schedule")
+        parts = ("trained", "alignment", "optimizer", "schedule")
         return nn.ModuleDict({part: getattr(self, part) for part in parts})
 
     def step(self, images: Images) -> Step:
@@ -70,10 +80,13 @@ class Align(Method):
                 # Skipping is a host decision between the two pieces: a zeroed loss would save nothing.
                 decision = self.schedule.decide(image_loss) if may_update else Decision(False, {})
                 signals: dict[str, Tensor | float] = {"image_loss": image_loss.detach(), **decision.signals}
+                finite = observation.image_terms.isfinite().all() & observation.class_means.isfinite().all()
                 if decision.update:
-                    signals |= self._learn(observation, image_loss)
+                    learnt, losses = self._learn(observation, image_loss)
+                    finite, signals = finite & learnt, signals | losses
                 else:
                     self.alignment.commit(observation)
+                signals["non_finite"] = ~finite
             step = Step(detections, decision.update, signals)
         else:
             step = Step(self.predict(images), False, {})
@@ -98,13 +111,14 @@ class Align(Method):
             output = self.detector(images)
         return self.detector.detect(images, output.regions), self.alignment.observe(output)
 
-    def _learn(self, observation: Observation, image_loss: Tensor) -> dict[str, Tensor]:
+    def _learn(self, observation: Observation, image_loss: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        """Whether the gradient was finite, and the losses besides the image loss."""
         if not self.settings.object_loss:
-            self.optimizer.step(image_loss)
+            finite = self.optimizer.step(image_loss)
             self.alignment.commit(observation)
-            return {}
+            return finite, {}
         object_terms = self.alignment.object_terms(observation)
         object_loss = self.alignment.object_loss(object_terms)
-        self.optimizer.step(image_loss + object_loss)
+        finite = self.optimizer.step(image_loss + object_loss)
         self.alignment.commit(observation, object_terms)
-        return {"object_loss": object_loss.detach()}
+        return finite, {"object_loss": object_loss.detach()}

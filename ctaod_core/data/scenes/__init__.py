@@ -21,6 +21,7 @@ class SceneSettings(Settings):
     images: int = Field(200, ge=1, le=100_000)
     weather: Weather = "clear"
     time_of_day: TimeOfDay = "day"
+    drift: bool = False  # from a clear day into these conditions and back, over the images
     cars: float = Field(2.5, ge=0, le=30)  # mean per image
     pedestrians: float = Field(2.0, ge=0, le=60)
     # Splits never share a street. Within one, scene i is the same street under every condition.
@@ -41,7 +42,8 @@ def generate_scenes(settings: SceneSettings, advance: Advance = no_progress) -> 
 def _scene(settings: SceneSettings, index: int) -> dict[str, Any]:
     random = np.random.default_rng([settings.seed, ("train", "tuning", "test").index(settings.split), index])
     street = draw_street(random, random.poisson(settings.cars), random.poisson(settings.pedestrians))
-    encoded = encode_losslessly(photograph(street, settings.weather, settings.time_of_day, random))
+    strength = 1 - abs(2 * index / max(settings.images - 1, 1) - 1) if settings.drift else 1.0
+    encoded = encode_losslessly(photograph(street, settings.weather, settings.time_of_day, random, strength))
     return {
         "id": str(index),
         "path": f"scene {index}",

@@ -1,6 +1,6 @@
 """What weather, light and the camera's sensor do to a street."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.random import Generator
@@ -22,14 +22,23 @@ _LIGHT = {
 }
 
 
-def photograph(street: Street, weather: Weather, time_of_day: TimeOfDay, random: Generator) -> Image.Image:
-    extinction, haze = _HAZE[weather]
+def photograph(
+    street: Street, weather: Weather, time_of_day: TimeOfDay, random: Generator, strength: float = 1.0
+) -> Image.Image:
+    """At a `strength` of 0 it is a clear day."""
+
+    def partly(usual: Any, full: Any) -> Any:
+        return (1 - strength) * np.array(usual) + strength * np.array(full)
+
+    extinction, haze = partly(_HAZE["clear"], _HAZE[weather]).tolist()
     transmitted = np.exp(-extinction * random.uniform(0.85, 1.15) * street.distance)[..., None]
     colour = street.colour * transmitted + haze * (1 - transmitted)
     if weather in ("rain", "snow"):
-        colour += _precipitation(weather, random)[..., None] * (0.95 - colour)
+        colour += strength * _precipitation(weather, random)[..., None] * (0.95 - colour)
 
-    light, lamp_strength, noise = _LIGHT[time_of_day]
+    light, lamp_strength, noise = (
+        partly(*pair).tolist() for pair in zip(_LIGHT["day"], _LIGHT[time_of_day], strict=True)
+    )
     colour = colour * np.array(light) * random.uniform(0.9, 1.1)
     if lamp_strength:
         lamps = Image.fromarray((street.lamps * 255).astype(np.uint8))

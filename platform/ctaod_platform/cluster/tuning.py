@@ -19,7 +19,7 @@ from ctaod_platform.cluster.connection import Cluster
 from ctaod_platform.console import note, progress
 from ctaod_platform.search import Search
 from ctaod_platform.stages.streams import Stream
-from ctaod_platform.stages.trials import Trial, result_file, run_trial
+from ctaod_platform.stages.trials import Trial, run_trial, stored_result
 from ctaod_platform.store import Store
 
 _REPORT_SECONDS = 3
@@ -38,7 +38,7 @@ class _Searcher(tune.search.Searcher):
 
     def suggest(self, trial_id: str) -> Any:
         if (trial := self._search.take()) is None:
-            return self.FINISHED
+            return self.FINISHED if self._search.is_done else None  # None: ask again later
         self._running[trial_id] = trial
         return {"work": _Work(trial, self._stream_references[trial.stream])}
 
@@ -53,8 +53,8 @@ class _Searcher(tune.search.Searcher):
         self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False
     ) -> None:
         trial = self._running.pop(trial_id)
-        if self._store.exists(result_file(trial.id)):
-            self._search.finish(trial.id, self._store.read_json(result_file(trial.id)))
+        if stored := stored_result(self._store, trial):
+            self._search.finish(trial.id, stored)
             return
         cause = self._errors.get(trial_id, "its worker process died twice, perhaps out of memory")
         note(f"Trial {trial.id} failed: {cause}")
@@ -88,7 +88,7 @@ def _run_on_worker(config: dict[str, Any], store: Store, threads: int) -> None:
             last_report = time.monotonic()
 
     try:
-        if not store.exists(result_file(work.trial.id)):  # another job may share the store
+        if not stored_result(store, work.trial):  # another job may share the store
             run_trial(work.trial, ray.get(work.stream), store, advance)
     except Exception as error:  # One trial's failure ends neither the sweep nor this actor.
         traceback.print_exc()

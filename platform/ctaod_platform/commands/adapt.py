@@ -11,7 +11,6 @@ import torch
 
 from ctaod_core.adaptation.loop import DomainResult
 from ctaod_core.adaptation.methods import METHODS
-from ctaod_core.adaptation.statistics import SourceSettings
 from ctaod_core.data.files import reading
 from ctaod_core.data.results import results_entries
 from ctaod_core.errors import InputError, unknown_name
@@ -22,10 +21,11 @@ from ctaod_platform.commands import Outcome
 from ctaod_platform.config import apply_overrides
 from ctaod_platform.console import progress
 from ctaod_platform.plan import Plan, split_settings
-from ctaod_platform.specs import DatasetSpec, RunSettings, Severity, StudySpec
+from ctaod_platform.specs import DatasetSpec, RunSettings, Severity
 from ctaod_platform.stages.shards import Shard
 from ctaod_platform.stages.trials import measure_trial
 from ctaod_platform.store import Store
+from ctaod_platform.study_specs import StudySpec
 
 
 class AdaptOptions(Settings):
@@ -35,13 +35,18 @@ class AdaptOptions(Settings):
     compile: bool | None = None
     seed: Seed = 0
     severity: Severity = 5
+    rounds: int = 1
+    shuffle: bool = False
+    gradual: bool = False
     classes: tuple[str, ...] | None = None
     source: dict[str, Any] | None = None  # further settings of each dataset, such as `class_map`
     target: dict[str, Any] | None = None
 
 
 def execute(arguments: argparse.Namespace) -> Outcome:
-    values = apply_overrides({"short_side": arguments.short_side}, arguments.set)
+    values = apply_overrides(
+        {} if arguments.short_side is None else {"short_side": arguments.short_side}, arguments.set
+    )
     kind = METHODS[arguments.method].settings_type
     known = kind.model_fields | RunSettings.model_fields | AdaptOptions.model_fields
     for name in values.keys() - known.keys():
@@ -51,7 +56,7 @@ def execute(arguments: argparse.Namespace) -> Outcome:
     device: DeviceName = "cuda" if Runtime.select(options.device).device.type == "cuda" else "cpu"
 
     sources = []
-    if issubclass(kind, SourceSettings):
+    if METHODS[arguments.method].statistics_kind:
         if not arguments.source:
             raise InputError(
                 f"--method {arguments.method} needs --source: a sample of the detector's training data"
@@ -62,17 +67,17 @@ def execute(arguments: argparse.Namespace) -> Outcome:
     target = parse_settings(
         DatasetSpec, {"path": arguments.target, "limit": arguments.limit, **(options.target or {})}, "target"
     )
+    shape = options.model_dump(include={"severity", "rounds", "shuffle", "gradual"})
     study = {
         "name": "adapt",
         "data_root": ".",
         "detector": {"weights": arguments.detector, "classes": options.classes},
-        "streams": [
-            {"name": "target", "dataset": target, "domains": arguments.domains, "severity": options.severity}
-        ],
+        "streams": [{"name": "target", "dataset": target, "domains": arguments.domains, **shape}],
+        "source": sources,
         "resources": {"compile": options.compile},
     }
     store = Store(arguments.store)
-    plan = Plan(parse_settings(StudySpec, study, ""), sources, store, device)
+    plan = Plan(parse_settings(StudySpec, study, ""), store, device)
     (trial,) = plan.trials(arguments.method, values, seeds=[options.seed])
 
     if arguments.output:

@@ -5,8 +5,9 @@ from collections.abc import Collection
 
 from ctaod_core.adaptation.methods import METHODS
 from ctaod_core.data.class_maps import named_maps
-from ctaod_core.data.corruptions import CORRUPTIONS, NAMED_STREAMS
+from ctaod_core.data.corruptions import CORRUPTIONS
 from ctaod_core.data.formats import FORMATS
+from ctaod_core.data.protocols import NAMED_STREAMS
 from ctaod_core.detectors.backbones import BACKBONES
 from ctaod_core.detectors.loading import NAMED_DETECTORS
 from ctaod_core.errors import unknown_name

@@ -24,22 +24,26 @@ def execute(arguments: argparse.Namespace) -> Outcome:
     _require_lasting(arguments.store or os.environ.get("CTAOD_STORE"))
     store = Store(arguments.store, read_only=arguments.dry_run)
     with Cluster(spec.resources, store) as cluster:
-        if recipe := getattr(spec.detector, "training", None):
-            cluster.training_resources(recipe.batch_size)
+        for recipe in spec.recipes():
+            cluster.training_resources(recipe.training.batch_size)
         study = job.plan(spec, store, cluster.device)
         summary, text = (describe_study if arguments.dry_run else run_study)(study, cluster)
     return Outcome(summary, text, int(any(trial["status"] == "failed" for trial in summary["trials"])))
 
 
 def study_config(path: Path) -> dict[str, Any]:
-    """A config whose `detector` names another config takes that one's detector."""
+    """A `detector` that names another config stands for that one's detector."""
     values = {
         "name": "".join(letter if letter.isalnum() else "-" for letter in path.stem).strip("-"),
         **read_config(path),
     }
-    detector = values.get("detector")
-    if isinstance(detector, str) and detector.lower().endswith((".yaml", ".yml")):
-        values["detector"] = read_config(path.parent / detector).get("detector")
+    streams = [
+        each for key in ("streams", "validation") if isinstance(values.get(key), list) for each in values[key]
+    ]
+    for holder in (values, *streams):
+        detector = holder.get("detector") if isinstance(holder, dict) else None
+        if isinstance(detector, str) and detector.lower().endswith((".yaml", ".yml")):
+            holder["detector"] = read_config(path.parent / detector).get("detector")
     return values
 
 

@@ -7,9 +7,9 @@ from ctaod_core.registry import Registry
 
 if TYPE_CHECKING:
     from ctaod_core.runtime import DeviceName
-    from ctaod_platform.specs import StudySpec
     from ctaod_platform.store import Store
     from ctaod_platform.study import Study
+    from ctaod_platform.study_specs import StudySpec
 
 
 class Job(ABC):

@@ -1,47 +1,43 @@
 """Sweep tau1 and tau2, and any other settings, beside Direct-Test, always updating and Evenly-Skip."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import Discriminator, Field, PositiveInt, Tag, field_validator, model_validator
+from pydantic import Field, PositiveInt, model_validator
 
 from ctaod_core.adaptation.methods.align_skip import AlignSkipSettings
 from ctaod_core.adaptation.statistics import SourceSettings
-from ctaod_core.errors import unknown_name
 from ctaod_core.runtime import DeviceName
-from ctaod_core.settings import Seed
+from ctaod_dashboards.tradeoff import group_settings, recommend
+from ctaod_platform.gains import gain_over_direct
 from ctaod_platform.jobs import JOBS, Job
-from ctaod_platform.plan import Plan, split_settings
-from ctaod_platform.recommendation import recommendation
-from ctaod_platform.search import Point, Points, Range, Search, grid, grid_size
-from ctaod_platform.specs import DatasetSpec, RunSettings, StudySpec
+from ctaod_platform.plan import Plan
+from ctaod_platform.points import Points
+from ctaod_platform.search import Search
+from ctaod_platform.selection import Selection
+from ctaod_platform.spaces import MAX_POINTS, Axis, Point, Range, checked_space, grid, grid_size
+from ctaod_platform.specs import OneOrMany, RunSettings
 from ctaod_platform.stages.trials import Trial
 from ctaod_platform.store import Store
-from ctaod_platform.study import Study, study_key
+from ctaod_platform.study import Study, Summary, study_key
+from ctaod_platform.study_specs import SelectingSpec
 from ctaod_platform.synthetic import synthetic_study
 
-MAX_POINTS = 20_000
 _METHOD = "align-skip"
 _SEARCHABLE = AlignSkipSettings.model_fields | RunSettings.model_fields
 # Each value of these may need its own source statistics, which are built before the trials start.
 _DECIDE_STATISTICS = {"preset", *SourceSettings.model_fields, *RunSettings.model_fields}
 
-Axis = Annotated[
-    Annotated[Annotated[tuple[Any, ...], Field(min_length=1)], Tag("<values>")]
-    | Annotated[Range, Tag("<range>")],
-    Discriminator(lambda axis: "<range>" if isinstance(axis, Mapping | Range) else "<values>"),
-]
 
-
-class SweepSkipSpec(StudySpec):
-    source: tuple[DatasetSpec, ...] = ()
+class SweepSkipSpec(SelectingSpec):
     method: dict[str, Any] = Field(default_factory=dict)  # settings that all trials share
     search: dict[str, Axis] = Field(min_length=1)
     sampler: Literal["grid", "tpe"] = "grid"
     points: int = Field(24, ge=1, le=MAX_POINTS)  # how many the tpe sampler proposes
-    evenly_skip: tuple[PositiveInt, ...] = (2, 10)
-    seeds: tuple[Seed, ...] = Field((0,), min_length=1)
+    evenly_skip: Annotated[tuple[PositiveInt, ...], OneOrMany] = (2, 10)
     tolerance: float = Field(0.005, ge=0, le=1)  # of mAP, for the recommendation
+    report: Literal["all", "chosen"] = "all"  # which points go on from validation to the reported streams
 
     @model_validator(mode="before")
     @classmethod
@@ -51,58 +47,16 @@ class SweepSkipSpec(StudySpec):
             raise ValueError(f"write '{name}' as search.{name} to sweep it, or as {section}.{name} to fix it")
         return values
 
-    @field_validator("source", "evenly_skip", "seeds", mode="before")
-    @classmethod
-    def _one_or_many(cls, value: Any) -> Any:
-        return value if isinstance(value, list | tuple) else [] if value is None else [value]
-
-    @field_validator("method")
-    @classmethod
-    def _known_method_settings(cls, values: dict[str, Any]) -> dict[str, Any]:
-        for name in values.keys() - AlignSkipSettings.model_fields.keys():
-            raise unknown_name("setting", name, AlignSkipSettings.model_fields)
-        return values
-
-    @field_validator("search", mode="before")
-    @classmethod
-    def _single_values_are_lists(cls, space: Any) -> Any:
-        if not isinstance(space, Mapping):
-            return space
-        return {
-            name: axis if isinstance(axis, list | tuple | Mapping | Range) else [axis]
-            for name, axis in space.items()
-        }
-
     @model_validator(mode="after")
     def _valid_search(self) -> Self:
         for name, axis in self.search.items():
-            if name not in _SEARCHABLE:
-                raise ValueError(f"search: {unknown_name('setting', name, _SEARCHABLE)}")
-            if name in self.method:
-                raise ValueError(
-                    f"'{name}' is in both `method` and `search`; set its values in `search` alone"
-                )
             if isinstance(axis, Range) and self.sampler == "grid":
                 raise ValueError(f"search.{name}: a grid needs a list of values; for a range set sampler=tpe")
             if isinstance(axis, Range) and name in _DECIDE_STATISTICS:
                 raise ValueError(
                     f"search.{name}: each value needs its own source statistics, so list the values"
                 )
-        if grid_size(self.search) > MAX_POINTS:
-            raise ValueError(
-                f"search: {grid_size(self.search):,} combinations are over the limit of {MAX_POINTS:,}"
-            )
-        # Values as validated, so that 4, 4.0 and "4" are one value, and infinity is valid JSON.
-        values: dict[str, dict[Any, None]] = {name: {} for name in self.search}
-        for point in grid(self.search):
-            settings, run = split_settings(_METHOD, self.run, self.method | point, "method or search")
-            plain = settings.plain() | run.plain()
-            self.method.update({name: plain[name] for name in self.method})
-            for name in point:
-                values[name][plain[name]] = None
-        self.search.update(
-            {name: tuple(values[name]) for name, axis in self.search.items() if not isinstance(axis, Range)}
-        )
+        checked_space(_METHOD, self.run, self.method, self.search, _SEARCHABLE, "method")
         return self
 
 
@@ -112,48 +66,83 @@ class SweepSkip(Job):
 
     def default_config(self) -> dict[str, Any]:
         return {
-            **synthetic_study("sweep-skip-synthetic"),
+            **synthetic_study("sweep-skip-synthetic", validation=True),
             "search": {"tau1": [1.1, 100, 300, "inf"], "tau2": [1.05, 4, 20]},
         }
 
     def plan(self, spec: SweepSkipSpec, store: Store, device: DeviceName) -> Study:
-        plan = Plan(spec, spec.source, store, device)
-        plan.require_labels()
-        seeds = sorted(set(spec.seeds))
+        return _Sweep(spec, Plan(spec, store, device)).study()
 
-        def trials(method: str, point: Point) -> list[Trial]:
-            return plan.trials(method, spec.method | point, [*spec.search, "every"], seeds)
 
+class _Sweep:
+    def __init__(self, spec: SweepSkipSpec, plan: Plan) -> None:
+        self._spec, self._plan = spec, plan
+        self._selection = Selection(spec, plan, has_choice=grid_size(spec.search) > 1)
         # Baselines share each listed value that applies to them, such as r. A range leaves them its default.
-        listed = {name: axis for name, axis in spec.search.items() if not isinstance(axis, Range)}
         baselines: dict[str, Trial] = {}
-        for point in grid(listed):
-            evenly = [
-                trial
-                for every in spec.evenly_skip
-                for trial in trials("evenly-skip", point | {"every": every})
-            ]
-            for trial in (*trials("direct", point), *trials("align", point), *evenly):
-                baselines.setdefault(trial.id, trial)
-
-        is_grid = spec.sampler == "grid"
-        key = study_key(
-            "sweep_skip", plan, spec.model_dump(mode="json", include={"method", "search", "sampler", "seeds"})
-        )
+        for point in grid({name: axis for name, axis in spec.search.items() if not isinstance(axis, Range)}):
+            evenly = (("evenly-skip", {"every": every}) for every in spec.evenly_skip)
+            for method, own in (("direct", {}), ("align", {}), *evenly):
+                baselines |= {trial.id: trial for trial in self._trials(point | own, plan.streams, method)}
+        self._baselines = list(baselines.values())
+        deciding = spec.model_dump(mode="json", include={"method", "search", "sampler", "seeds", "prune"})
+        self._key = study_key("sweep_skip", plan, deciding, self._selection.validation)
         integers = {name for name in spec.search if _takes_integers(_SEARCHABLE[name].annotation)}
-        points = Points(
-            spec.search, integers, None if is_grid else spec.points, store, f"studies/{key}/points.json"
-        )
-        swept = [trial for point in points.known for trial in trials(_METHOD, point)]
+        budget = None if spec.sampler == "grid" else spec.points
+        self._points = Points(spec.search, integers, budget, plan.store, f"studies/{self._key}/points.json")
+        self._chosen: Point | None = None
+
+    def study(self) -> Study:
+        selection, points, everywhere = self._selection, self._points, self._spec.report == "all"
+        streams = self._plan.streams if everywhere else selection.choosing
+        chosen_on = [] if everywhere or not selection.validation else selection.reported
         return Study(
             job="sweep_skip",
-            id=key,
-            plan=plan,
-            search=Search(store, list(baselines.values()), points, lambda point: trials(_METHOD, point)),
-            known_trials=[*baselines.values(), *swept],
-            trial_count=len(baselines) + points.budget * len(plan.streams) * len(seeds),
-            conclude=lambda rows: {"recommended": recommendation(rows, spec.tolerance, plan)},
+            id=self._key,
+            plan=self._plan,
+            search=Search(self._plan.store, self._rounds),
+            known_trials=[
+                *self._baselines,
+                *(trial for point in points.known for trial in self._trials(point, streams)),
+            ],
+            expected_streams=[trial.stream for trial in self._baselines]
+            + [*[*streams] * points.budget, *chosen_on] * len(selection.seeds),
+            conclude=self._conclusion,
+            validation=selection.validation,
         )
+
+    def _trials(self, point: Point, streams: Iterable[str], method: str = _METHOD) -> list[Trial]:
+        varied = [*self._spec.search, "every"]
+        return self._plan.trials(method, self._spec.method | point, varied, self._selection.seeds, streams)
+
+    def _rounds(self, search: Search) -> Iterator[Iterable[Trial]]:
+        selection = self._selection
+
+        def candidates(point: Point) -> Sequence[Trial]:
+            return list(selection.prunable(self._trials(point, selection.choosing), self._baselines, search))
+
+        yield from selection.rounds_before_pruning(self._baselines)
+        yield chain(self._baselines, self._points.trials(candidates, search))
+        rows = [search.row(trial) for trial in search.trials.values() if trial.stream in selection.choosing]
+        if choice := recommend(group_settings(rows), self._spec.tolerance):
+            self._chosen = choice.varied
+            survivors = (point for point in self._points.asked if search.all_finished(candidates(point)))
+            points = survivors if self._spec.report == "all" else [choice.varied]
+            yield [trial for point in points for trial in self._trials(point, selection.reported)]
+
+    def _conclusion(self, search: Search) -> Summary:
+        trials = [] if self._chosen is None else self._trials(self._chosen, self._selection.reported)
+        recommended = None
+        for setting in group_settings([search.row(trial) for trial in trials]):
+            recommended = {
+                **{name: trials[0].params()[name] for name in ("tau1", "tau2")},
+                **{name: setting.mean(name) for name in ("mAP", "fps", "update_share")},
+                "varied": setting.varied,
+                "trials": [trial.id for trial in trials],
+                "tolerance": self._spec.tolerance,
+                "gain": gain_over_direct(trials, search, self._plan),
+            }
+        return {"recommended": recommended, "selection": self._selection.rule}
 
 
 def _takes_integers(annotation: Any) -> bool:

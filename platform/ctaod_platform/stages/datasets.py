@@ -25,14 +25,16 @@ class Datasets:
 
     def __init__(self, store: Store, root: str) -> None:
         self._store = store
-        self._root = Path(root).expanduser()
+        self.root = Path(root).expanduser().absolute()
         self._read: dict[object, Dataset] = {}
         self._labelled: dict[object, Dataset] = {}
         self.unmatched: dict[str, list[str]] = {}  # by dataset: classes that the detector lacks
 
     def require(self, specs: Iterable[DatasetSpec]) -> None:
         """Name all missing datasets at once."""
-        paths = dict.fromkeys(self._resolve(spec.path) for spec in specs if spec.path is not None)
+        paths = dict.fromkeys(
+            self._resolve(path) for spec in specs for path in (spec.path, spec.images) if path
+        )
         if missing := [str(path) for path in paths if not path.exists()]:
             raise InputError(
                 f"missing datasets: {', '.join(missing)}; in a config, relative paths start at its "
@@ -88,7 +90,7 @@ class Datasets:
         return index_dataset(dataset, scan)
 
     def _resolve(self, path: str) -> Path:
-        return (self._root / Path(path).expanduser()).absolute()
+        return self.root / Path(path).expanduser()
 
     def _from_disk(self, spec: DatasetSpec, default_split: str) -> Dataset:
         images = self._resolve(spec.images) if spec.images else None

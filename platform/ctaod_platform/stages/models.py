@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from ctaod_core.adaptation.adaptors import takes_adaptors
+from ctaod_core.adaptation.parts import Part, parts_of
 from ctaod_core.data.dataset import Dataset
 from ctaod_core.data.indexing import dataset_key
 from ctaod_core.detectors.backbones import Backbone, pretrained_file
 from ctaod_core.detectors.base import Detector
+from ctaod_core.detectors.faster_rcnn import FasterRcnn
 from ctaod_core.detectors.loading import load_detector, locate_weights, weights_key
 from ctaod_core.errors import InputError
 from ctaod_core.hashing import content_key
@@ -23,7 +24,8 @@ class SourceModel:
     name: str
     classes: tuple[str, ...]
     short_side: int
-    takes_adaptors: bool
+    parts: frozenset[Part]
+    backbone: str  # of a Faster R-CNN; else empty
     given: WeightsSpec | None  # None: trained into the store
     synthetic: bool = False
 
@@ -61,8 +63,15 @@ def plan_given_model(spec: WeightsSpec) -> SourceModel:
     name = spec.weights
     if (path := Path(name).expanduser()).exists():  # workers have another working folder
         name, spec = path.absolute().name, spec.model_copy(update={"weights": str(path.absolute())})
+    backbone = detector.settings.backbone if isinstance(detector, FasterRcnn) else ""
     return SourceModel(
-        _given_key(spec), name, detector.classes, detector.short_side, takes_adaptors(detector.backbone), spec
+        _given_key(spec),
+        name,
+        detector.classes,
+        detector.short_side,
+        parts_of(detector.backbone),
+        backbone,
+        spec,
     )
 
 
@@ -80,7 +89,14 @@ def plan_training(recipe: Recipe, datasets: Datasets) -> Training:
     synthetic = any(dataset.synthetic for dataset in own)
     return Training(
         SourceModel(
-            key, name, recipe.classes, recipe.model.short_side, takes_adaptors(backbone), None, synthetic
+            key,
+            name,
+            recipe.classes,
+            recipe.model.short_side,
+            parts_of(backbone),
+            recipe.model.backbone,
+            None,
+            synthetic,
         ),
         recipe,
         own,

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ctaod_core.adaptation.statistics import SourceSettings, collect_statistics
+from ctaod_core.adaptation.statistics import SampleSettings, StatisticsKind
 from ctaod_core.data.dataset import Dataset
 from ctaod_core.progress import Advance, no_progress
 from ctaod_core.runtime import DeviceName, Runtime
@@ -16,17 +16,19 @@ class Statistics:
     name: str  # in the store
     model: SourceModel
     sample: Dataset
-    settings: SourceSettings
+    kind: StatisticsKind
+    settings: SampleSettings
     run: RunSettings
     device: DeviceName
 
     def build(self, store: Store, advance: Advance = no_progress) -> None:
-        statistics = collect_statistics(
+        statistics = self.kind.collect(
             self.model.load(store),
             self.sample,
             self.settings,
             Runtime.select(self.device, self.run.precision),
             short_side=self.run.short_side,
+            long_side=self.run.long_side,
             batch_size=self.run.batch_size,
             advance=advance,
         )

@@ -1,6 +1,6 @@
 """A trial: one method with one setting, over one stream."""
 
-import re
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
@@ -13,8 +13,6 @@ import torch
 from ctaod_core.adaptation.loop import DomainResult, run_stream
 from ctaod_core.adaptation.method import Context
 from ctaod_core.adaptation.methods import METHODS
-from ctaod_core.adaptation.statistics import SourceStatistics
-from ctaod_core.data.corruptions import CLEAN
 from ctaod_core.metrics.memory import PeakMemory
 from ctaod_core.metrics.predictions import Predictions
 from ctaod_core.progress import Advance, no_progress
@@ -23,10 +21,10 @@ from ctaod_core.settings import Settings
 from ctaod_platform.code_version import code_version
 from ctaod_platform.specs import RunSettings
 from ctaod_platform.stages.models import SourceModel
-from ctaod_platform.stages.streams import Stream
+from ctaod_platform.stages.streams import Domain, Stream
 from ctaod_platform.store import Store
 
-Result = dict[str, Any]  # `metrics`, `domains` and `run`; or `error`
+Result = dict[str, Any]  # `metrics`, `domains`, `run` and perhaps `pruned`; or `error`
 _CORNERS = ("x1", "y1", "x2", "y2")
 
 
@@ -43,6 +41,7 @@ class Trial:
     device: DeviceName
     compiles: bool | None
     varied: dict[str, Any] = field(default_factory=dict)
+    floor: tuple[float, ...] = ()  # it is pruned if, after a domain, its mean mAP so far is under this
 
     def params(self) -> dict[str, Any]:
         about = {
@@ -57,6 +56,40 @@ class Trial:
 def result_file(trial_id: str) -> str:
     """Written last: a trial is finished once this exists."""
     return f"trials/{trial_id}/result.json"
+
+
+def _pruned_file(trial_id: str) -> str:
+    return f"trials/{trial_id}/pruned.json"
+
+
+def status_of(result: Result) -> str:
+    return "failed" if "error" in result else "pruned" if "pruned" in result else "finished"
+
+
+def stored_result(store: Store, trial: Trial) -> Result | None:
+    """A pruned result stands only while the trial would be pruned again."""
+    if store.exists(result_file(trial.id)):
+        return dict(store.read_json(result_file(trial.id)))
+    if trial.floor and store.exists(_pruned_file(trial.id)):
+        result = store.read_json(_pruned_file(trial.id))
+        if reason := _reason_to_prune(result["domains"], trial.floor):
+            return {**result, "pruned": reason}
+    return None
+
+
+def running_scores(domains: Sequence[Mapping[str, Any]]) -> list[float]:
+    """After each domain, the mean mAP of the labelled ones so far."""
+    scores = np.array([domain["mAP"] for domain in domains], float)
+    return list(np.nancumsum(scores) / np.maximum(np.isfinite(scores).cumsum(), 1))
+
+
+def _reason_to_prune(domains: Sequence[Mapping[str, Any]], floor: Sequence[float]) -> str | None:
+    for domain, score, least in zip(domains, running_scores(domains), floor, strict=False):
+        if score < least:
+            return (
+                f"pruned after {domain['name']}, at a mean mAP of {100 * score:.1f}, under {100 * least:.1f}"
+            )
+    return None
 
 
 def steps_file(trial_id: str) -> str:
@@ -85,34 +118,46 @@ def measure_trial(
     runtime = Runtime.select(trial.device, trial.run.precision, trial.compiles)
     if runtime.compiles:
         torch.compiler.reset()  # earlier trials of this process would use up the limit on recompilations
-    statistics = SourceStatistics.from_bytes(store.read(trial.statistics)) if trial.statistics else None
+    kind = METHODS[trial.method].statistics_kind
+    statistics = kind.from_bytes(store.read(trial.statistics)) if kind and trial.statistics else None
     context = Context(runtime, statistics, trial.run.batch_size, trial.seed)
-    method = METHODS[trial.method](trial.model.load(store), trial.settings, context)
-    del statistics, context  # the method has factorised what it needs
+    detector = trial.model.load(store)
+    backbone_size = sum(parameter.numel() for parameter in detector.backbone.parameters())
+    method = METHODS[trial.method](detector, trial.settings, context)
+    del detector, statistics, context  # the method has its own copy of what it needs
 
     domains = []
-    segments = (domain.segment(store) for domain in stream.domains)
+    sizes = trial.run.model_dump(include={"short_side", "long_side"})
     with PeakMemory(runtime.device) as memory:
         for position, domain in enumerate(
-            run_stream(method, segments, short_side=trial.run.short_side, advance=advance)
+            run_stream(method, stream.segments(store), **sizes, advance=advance)
         ):
             on_domain(position, domain)
             counts = {
                 "images": domain.images,
                 "forward_steps": len(domain.steps),
                 "backward_steps": domain.backward_steps,
+                "non_finite_steps": domain.non_finite_steps,
             }
             times = {"seconds": domain.seconds, "warmup_seconds": domain.warmup_seconds}
             domains.append(
                 {"name": domain.name, "mAP": None, "AP50": None, **domain.scores, **counts, **times}
             )
-    metrics = {**_over_domains(domains), "peak_memory_mb": memory.megabytes}
+            if pruned := _reason_to_prune(domains, trial.floor):
+                break
+    metrics = _over_domains(domains, stream.domains)
+    metrics |= {
+        "peak_memory_mb": memory.megabytes,
+        "forward_passes": method.forward_passes * metrics["forward_steps"],
+        "trained_parameters": method.trained_parameters,
+        "trained_share": method.trained_parameters / backbone_size,
+    }
     run = {
         **runtime.describe(),
         "step": "compiled" if method.is_compiled else "eager",
         "code": code_version(),
     }
-    return {"metrics": metrics, "domains": domains, "run": run}
+    return {"metrics": metrics, "domains": domains, "run": run, **({"pruned": pruned} if pruned else {})}
 
 
 def run_trial(trial: Trial, stream: Stream, store: Store, advance: Advance = no_progress) -> Result:
@@ -126,6 +171,9 @@ def run_trial(trial: Trial, stream: Stream, store: Store, advance: Advance = no_
         store.write_table(_predictions_file(trial.id, position), pa.table(columns))
 
     result = measure_trial(trial, stream, store, advance, keep)
+    if "pruned" in result:
+        store.write_json(_pruned_file(trial.id), {**result, "params": trial.params()})
+        return result
     names = dict.fromkeys(name for step in steps for name in step)
     store.write_table(
         steps_file(trial.id), pa.table({name: [step.get(name) for step in steps] for name in names})
@@ -134,7 +182,7 @@ def run_trial(trial: Trial, stream: Stream, store: Store, advance: Advance = no_
     return result
 
 
-def _over_domains(domains: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+def _over_domains(domains: Sequence[Mapping[str, Any]], planned: Sequence[Domain]) -> dict[str, Any]:
     """Scores are over the domains that have labels, and None if there is none."""
 
     def total(key: str) -> float:
@@ -144,11 +192,18 @@ def _over_domains(domains: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     metrics = {
         score: fmean(domain[score] for domain in scored) if scored else None for score in ("mAP", "AP50")
     }
-    shifted = [domain["mAP"] for domain in scored if not re.fullmatch(rf"{CLEAN}(-\d+)?", domain["name"])]
+    shifted, columns = [], defaultdict(list)
+    for domain, plan in zip(domains, planned, strict=False):
+        if domain["mAP"] is not None:
+            shifted += [] if plan.clean else [domain["mAP"]]
+            columns[plan.column].append(domain["mAP"])
     if 0 < len(shifted) < len(scored):
         metrics["mAP_without_clean"] = fmean(shifted)
     metrics |= {f"mAP/{domain['name']}": domain["mAP"] for domain in scored}
-    metrics |= {key: total(key) for key in ("forward_steps", "backward_steps", "warmup_seconds")}
+    metrics |= {f"mAP/{column}": fmean(scores) for column, scores in columns.items()}
+    metrics |= {
+        key: total(key) for key in ("forward_steps", "backward_steps", "non_finite_steps", "warmup_seconds")
+    }
     metrics["update_share"] = total("backward_steps") / total("forward_steps")
     metrics["fps"] = total("images") / total("seconds")
     return metrics
