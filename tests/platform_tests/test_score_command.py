@@ -170,3 +170,13 @@ def test_what_adapt_writes_scores_as_adapt_did(command, workspace, tmp_path):
     )
     assert command("score", workspace / "coco", tmp_path / "clean.json")["mAP"] == close(adapted["mAP"])
     assert adapted["mAP"] > 0.1
+
+
+def test_the_car_map_scores_cars_alone(command, refusal, kitti, tmp_path):
+    cars = put(tmp_path / "found.json", [each for each in PERFECT if each["category_id"] == "car"])
+    assert command("score", kitti, cars, "--class-map", "car")["mAP"] == close(1)
+    own = put(tmp_path / "map.yaml", 'Van: car\n"*": drop')
+    assert command("score", kitti, cars, "--class-map", own)["mAP"] == close(1)
+    assert "none of its classes (Car)" in refusal(
+        "score", kitti, cars, "--class-map", put(own, 'Car: carr\n"*": drop')
+    )

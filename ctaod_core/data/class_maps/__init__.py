@@ -13,7 +13,7 @@ from ctaod_core.errors import InputError, unknown_name
 
 IGNORE = "ignore"  # as a target: these boxes become ignore regions for every class
 DROP = "drop"  # as a target: these boxes are left out, on purpose
-OTHERS = "*"  # as a key: the classes that match nothing else
+OTHERS = "*"  # as a key: the classes that no entry names, on either side
 NO_MATCH = -2
 _DROPPED = -3
 _SYNONYMS = {
@@ -101,9 +101,11 @@ def relabel(dataset: Dataset, classes: Sequence[str], class_map: ClassMap | None
             label = label_of(entries[keys[entry]])
         elif name in dataset.ignore_classes:
             label = label_of(dataset.ignore_classes[name] or IGNORE)
+        elif OTHERS in entries and find_class(name, list(entries.values())) == NO_MATCH:
+            label = label_of(entries[OTHERS])
         else:
             label = find_class(name, classes)
-        labels.append(label_of(entries[OTHERS]) if label == NO_MATCH and OTHERS in entries else label)
+        labels.append(label)
         # A class that is ignored by default, such as CityPersons' riders, counts once it is mapped.
         promoted.append(entry != NO_MATCH and name in dataset.ignore_classes)
 
