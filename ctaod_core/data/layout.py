@@ -10,6 +10,7 @@ from ctaod_core.data.files import depend_on, files_in, listing, opening, read_li
 from ctaod_core.errors import InputError
 
 IMAGE_SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".ppm"}
+SPLITS = {"train", "val", "test"}
 MAX_DEPTH = 5
 MAX_FOLDERS = 50_000
 _SPLIT_SPELLINGS = {"training": "train", "valid": "val", "validation": "val", "testing": "test"}
@@ -17,9 +18,13 @@ _FILES_SAMPLED = 50
 _PLAIN_NAME = re.compile(r"[^./\\:][^/\\:]*")
 
 
+def _spelt(word: str) -> str:
+    return _SPLIT_SPELLINGS.get(word.lower(), word.lower())
+
+
 def words(name: str) -> set[str]:
     """`instances_val2017.json` has the words instances, val, 2017 and json."""
-    return {_SPLIT_SPELLINGS.get(word, word) for word in re.findall(r"[^\W\d_]+|\d+", name.lower())}
+    return set(map(_spelt, re.findall(r"[^\W\d_]+|\d+", name)))
 
 
 class Tree:
@@ -87,7 +92,7 @@ class Tree:
 
 
 def is_split_folder(folder: Path) -> bool:
-    return bool(words(folder.name) & {"train", "val", "test"})
+    return bool(words(folder.name) & SPLITS)
 
 
 def swapped(path: Path, old: str, new: str) -> list[Path]:
@@ -163,10 +168,9 @@ def files_of_split(
     """The annotation files that a list such as `val.txt` names; all of them where there are no lists."""
     if split is None:
         return files
-    lists = {stem_of(file).lower(): file for folder in list_folders for file in files_in(folder, ".txt")}
-    candidates = [split.lower(), *(["valid", "test"] if split == "val" else [])]
-    if not (chosen := next((lists[name] for name in candidates if name in lists), None)):
-        if others := sorted(lists.keys() & {"train", "val", "valid", "test"}):
+    lists = {_spelt(stem_of(file)): file for folder in list_folders for file in files_in(folder, ".txt")}
+    if not (chosen := lists.get(_spelt(split), lists.get("test") if _spelt(split) == "val" else None)):
+        if others := sorted(lists.keys() & SPLITS):
             raise InputError(
                 f"{lists[others[0]].parent}: no {split}.txt; set `split` to one of: {', '.join(others)}"
             )

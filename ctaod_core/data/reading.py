@@ -7,10 +7,8 @@ from pathlib import Path
 from ctaod_core.data.dataset import Dataset
 from ctaod_core.data.files import collector_paused, reading, suffix_of
 from ctaod_core.data.formats import FORMATS, Request
-from ctaod_core.data.layout import Tree, words
+from ctaod_core.data.layout import SPLITS, Tree, words
 from ctaod_core.errors import InputError
-
-_SPLITS = {"train", "val", "test"}
 
 
 def read_dataset(
@@ -57,13 +55,13 @@ def _recognise(root: Path, format: str | None) -> tuple[str, list[Path]]:
 
 def _choose(root: Path, found: list[Path], split: str) -> Path:
     named = {path: words(path.relative_to(root).as_posix()) for path in found}
-    wanted = words(split) - (words(root.as_posix()) - _SPLITS)  # `discrete val` under shift/discrete
+    wanted = words(split) - (words(root.as_posix()) - SPLITS)  # `discrete val` under shift/discrete
     matching = [path for path, own in named.items() if wanted <= own]
     if len(matching) == 1:
         return matching[0]
     # A lone file of another split is not taken: a source must not silently be the target.
     # KITTI's `training` is no split in that sense: it is all that has labels.
-    if len(found) == 1 and (not named[found[0]] & _SPLITS or found[0].name == "label_2"):
+    if len(found) == 1 and (not named[found[0]] & SPLITS or found[0].name == "label_2"):
         return found[0]
     raise InputError(
         f"{root}: {'several' if matching else 'none'} of its annotations match the split '{split}'; "

@@ -27,7 +27,7 @@ def test_caltech_visibility_follows_the_toolbox(tmp_path):
     objects = read_dataset(tmp_path).objects
     assert objects.visibility[:4].tolist() == [1, 1, 0, 0.4]
     assert objects.ignore.tolist() == [False] * 4 + [True] * 2
-    assert read_dataset(tmp_path, split="train").table["id"].to_pylist() == ["set00_V000_I00002"]
+    assert ids(tmp_path, "train") == ids(tmp_path, "Training") == ["set00_V000_I00002"]
 
 
 def test_ecp_tags_give_bands_and_ignore_flags(tmp_path):
@@ -134,3 +134,35 @@ def test_a_video_that_is_cut_short_is_refused(tmp_path, name):
     path.write_bytes(path.read_bytes()[: path.stat().st_size * 2 // 3])
     with pytest.raises(InputError, match=f"{name}: .*cut short"):
         read_dataset(path)
+
+
+def ids(path, split):
+    return read_dataset(path, split=split).table["id"].to_pylist()
+
+
+def test_a_validation_list_is_preferred_to_the_test_list(tmp_path):
+    miniatures.voc(tmp_path, FRAMES, "default")
+    for number, name in enumerate(("Training", "Validation", "Test")):
+        put(tmp_path / f"VOC2012/ImageSets/Main/{name}.txt", f"{number:06d}")
+    assert [ids(tmp_path, split) for split in ("train", "val", "test")] == [
+        ["000000"],
+        ["000001"],
+        ["000002"],
+    ]
+
+
+def test_kitti_lists_above_the_object_folder(tmp_path):
+    miniatures.kitti(tmp_path / "object", FRAMES)
+    put(tmp_path / "ImageSets/val.txt", "000001")
+    assert ids(tmp_path, "val") == ["000001"]
+
+
+def test_darknets_lists_split_one_folder_of_yolo_labels(tmp_path):
+    for name in ("a", "b", "test.1"):
+        put(tmp_path / f"obj/{name}.jpg", FRAMES[0].image)
+    for name in ("a", "test.1"):
+        put(tmp_path / f"obj/{name}.txt", "0 .5 .5 .2 .2")
+    put(tmp_path / "train.txt", "data/obj/a.jpg")
+    put(tmp_path / "valid.txt", "data/obj/b.jpg\ndata/obj/test.1.jpg")
+    assert (ids(tmp_path, "train"), ids(tmp_path, "val")) == (["a"], ["b", "test.1"])
+    assert read_dataset(tmp_path).objects.image.tolist() == [1]

@@ -11,7 +11,7 @@ from ctaod_core.data.containers import Seq
 from ctaod_core.data.dataset import Dataset
 from ctaod_core.data.files import file_named, files_in, read_lines, read_matlab, reading, stem_of
 from ctaod_core.data.formats import FORMATS, Format, Request
-from ctaod_core.data.layout import ImageFinder, Tree
+from ctaod_core.data.layout import ImageFinder, Tree, words
 
 _FRAME = re.compile(r"(set\d+)_(V\d+)_I(\d+)")
 _LAST_TRAINING_SET = 5
@@ -43,7 +43,7 @@ class Caltech(Format):
             frames = {
                 name: each
                 for name, each in frames.items()
-                if (name in training) == (request.split == "train")
+                if (name in training) == ("train" in words(request.split))
             }
 
         roots = [request.images] if request.images else [path, *path.parents[:3]]

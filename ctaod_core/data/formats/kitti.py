@@ -26,7 +26,10 @@ class Kitti(Format):
         base = (path if path.is_dir() else path.parent).parent
         originals = ImageFinder([base / "image_2", base / "images"])
         finder = ImageFinder([request.images]) if request.images else originals
-        roots = (base, base.parent) if base.name.lower() == "training" else (base,)
+        roots = [base]
+        for level in ("training", "object"):  # the lists may lie above either
+            if roots[-1].name.lower() == level:
+                roots.append(roots[-1].parent)
         lists = [root / folder for root in roots for folder in ("", "ImageSets", "splits")]
         rows = []
         for file in files_of_split(files_in(path, ".txt"), request.split, lists):

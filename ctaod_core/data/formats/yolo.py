@@ -17,7 +17,7 @@ from ctaod_core.data.files import (
 )
 from ctaod_core.data.formats import FORMATS, Format, Request
 from ctaod_core.data.images import file_size
-from ctaod_core.data.layout import ImageFinder, Tree, image_names, swapped
+from ctaod_core.data.layout import ImageFinder, Tree, files_of_split, image_names, is_split_folder, swapped
 
 _NOT_LABELS = {"classes", "labels", "readme", "train", "val", "valid", "test"}
 _MAX_CLASSES = 100_000
@@ -34,11 +34,6 @@ class Yolo(Format):
     def read(self, request: Request) -> Dataset:
         path = request.annotations
         folder = path if path.is_dir() else path.parent
-        files = [
-            file
-            for file in files_in(path, ".txt")
-            if stem_of(file).lower().partition(".")[0] not in _NOT_LABELS
-        ]
         candidates = (
             [request.images]
             if request.images
@@ -48,16 +43,18 @@ class Yolo(Format):
         finder, names = ImageFinder([home]), _class_names(folder)
 
         # An image without a label file has no objects.
-        images: dict[str, Path | None] = {
-            f"{home}/{name}": None for name in image_names(home) if path.is_dir()
-        }
-        images |= {finder.path(f"{stem_of(file)}.jpg"): file for file in files}
+        images: dict[Path, Path | None] = {home / name: None for name in image_names(home) if path.is_dir()}
+        for label in files_in(path, ".txt"):
+            name = f"{stem_of(label)}.jpg"
+            if name.lower().partition(".")[0] not in _NOT_LABELS or finder.find(name):
+                images[Path(finder.path(name))] = label
+        split = None if path.is_file() or is_split_folder(folder) else request.split
         rows: list[Record] = []
-        for image, file in images.items():
-            row: Record = {"id": stem_of(Path(image)), "path": image, "objects": []}
-            if depend_on(Path(image)).is_file():
-                row["height"], row["width"] = file_size(Path(image))
-            for record, line in read_lines(file) if file else []:
+        for image in files_of_split(list(images), split, [folder.parent]):
+            row: Record = {"id": stem_of(image), "path": str(image), "objects": []}
+            if depend_on(image).is_file():
+                row["height"], row["width"] = file_size(image)
+            for record, line in read_lines(file) if (file := images[image]) else []:
                 with reading(file or path, record):
                     row["objects"].append(_object(line, names, row.get("width", 1), row.get("height", 1)))
             rows.append(row)
