@@ -15,6 +15,7 @@ from ctaod_core.metrics.predictions import Predictions
 
 SUBSET_NAMES = ("reasonable", "small", "heavy", "all")
 _HEIGHT_MARGIN = 1.25
+_CALTECH_SIZE = (640, 480)
 _EXACT_POINTS = 10 ** np.linspace(-2, 0, 9)
 _ROUNDING = 9  # decimals: a height that went from xywh to xyxy and back must not fall off a range's end
 
@@ -118,9 +119,10 @@ def subset_curves(dataset: Dataset, predictions: Predictions, label: int, rules:
         objects = objects._replace(xyxy=_clipped(objects.xyxy, objects.image, dataset))
         ranked = ranked._replace(xyxy=_clipped(ranked.xyxy, ranked.image, dataset))
     if rules.bounds:
-        inside = (objects.xyxy[:, :2] >= rules.bounds[:2]).all(1) & (
-            objects.xyxy[:, 2:] <= rules.bounds[2:]
-        ).all(1)
+        # Images of a known size keep the margins that the bounds leave in Caltech's.
+        growth = np.nan_to_num(_sizes(dataset) - _CALTECH_SIZE)[objects.image]
+        inside = (objects.xyxy[:, :2] >= rules.bounds[:2]).all(1)
+        inside &= (objects.xyxy[:, 2:] <= rules.bounds[2:] + growth).all(1)
         objects = objects._replace(ignore=objects.ignore | ~inside)
     return {
         name: _curve(objects, ranked, len(dataset), subset, rules) for name, subset in rules.subsets.items()
@@ -168,8 +170,13 @@ def _standardised(xyxy: NDArray[Any], aspect_ratio: float) -> NDArray[np.float64
     return np.column_stack([centre - half, xyxy[:, 1], centre + half, xyxy[:, 3]])
 
 
+def _sizes(dataset: Dataset) -> NDArray[np.float64]:
+    """Each image's width and height; NaN where unknown."""
+    return np.column_stack([dataset.table[side].to_numpy() for side in ("width", "height")]).astype(float)
+
+
 def _clipped(xyxy: NDArray[Any], image: NDArray[np.int64], dataset: Dataset) -> NDArray[np.float64]:
-    sizes = np.column_stack([dataset.table[side].to_numpy() for side in ("width", "height")] * 2)[image]
+    sizes = np.tile(_sizes(dataset), 2)[image]
     if np.isnan(sizes).any():
         raise InputError(
             f"{dataset.name}: these rules clip boxes to the image, whose size is unknown; add the images"

@@ -180,3 +180,8 @@ def test_the_car_map_scores_cars_alone(command, refusal, kitti, tmp_path):
     assert "none of its classes (Car)" in refusal(
         "score", kitti, cars, "--class-map", put(own, 'Car: carr\n"*": drop')
     )
+
+
+def test_caltechs_border_is_that_of_each_image(command, folder):
+    files = folder / "citypersons/val_gt.json.gz", folder / "citypersons/dets_a.json.gz"
+    assert command("score", *files, "--metric=miss-rate", "--rules=caltech")["objects"]["reasonable"] > 1400

@@ -44,7 +44,7 @@ def execute(arguments: argparse.Namespace) -> Outcome:
     truth, predictions, unmatched = _join(truth, results, arguments.class_map)
 
     if metric == "miss-rate":
-        if RULES[rules].clips:
+        if RULES[rules].clips or RULES[rules].bounds:
             truth = _with_sizes(truth, results.sizes)
         scores = miss_rate_summary(truth, predictions, _pedestrian_label(truth, arguments.class_name), rules)
     elif metric == "voc":
