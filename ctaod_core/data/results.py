@@ -23,6 +23,7 @@ from ctaod_core.data.files import (
     reading,
     suffix_of,
 )
+from ctaod_core.data.images import MAX_PIXELS
 from ctaod_core.errors import InputError
 from ctaod_core.metrics.predictions import Predictions, to_xywh
 
@@ -53,9 +54,15 @@ def _text(value: Any) -> str:
 
 def _rows_by_name(truth: Dataset, by_position: bool) -> dict[str, int]:
     """An image goes by its id; and, where that is unambiguous, by its file's name, stem or number."""
-    if by_position:
-        return {str(row + 1): row for row in range(len(truth))}
     ids = truth.table["id"].to_pylist()
+    if by_position:
+        # Another tool would count such names alphabetically or as they were listed, and not as we order them.
+        if ids != sorted(ids) and not all(map(str.isdecimal, ids)):
+            raise InputError(
+                f"{truth.name}: its images have no one order to count them in; "
+                f"give each detection its image's name, such as {ids[0]}, as the image_id"
+            )
+        return {str(row + 1): row for row in range(len(truth))}
     aliases: dict[str, set[int]] = {}
     for row, (own, path) in enumerate(zip(ids, truth.table["path"].to_pylist(), strict=True)):
         name = path.rpartition("/")[2]
@@ -148,7 +155,9 @@ def _from_odgt(path: Path) -> tuple[list[dict[str, Any]], dict[str, tuple[int, i
         with reading(path, record):
             image = json.loads(line)
             if "width" in image:
-                sizes[str(image["ID"])] = int(image["height"]), int(image["width"])
+                height, width = sizes[str(image["ID"])] = int(image["height"]), int(image["width"])
+                if min(height, width) < 1 or height * width > MAX_PIXELS:
+                    raise ValueError(f"{width}x{height} is not the size of an image")
             entries += [
                 {
                     "image_id": image["ID"],

@@ -185,3 +185,12 @@ def test_the_car_map_scores_cars_alone(command, refusal, kitti, tmp_path):
 def test_caltechs_border_is_that_of_each_image(command, folder):
     files = folder / "citypersons/val_gt.json.gz", folder / "citypersons/dets_a.json.gz"
     assert command("score", *files, "--metric=miss-rate", "--rules=caltech")["objects"]["reasonable"] > 1400
+
+
+def test_positions_need_one_order_and_odgt_sizes_are_checked(command, refusal, kitti, tmp_path):
+    counted = put(tmp_path / "found.json", [{**each, "image_id": each["image_id"] + 1} for each in PERFECT])
+    assert command("score", kitti, counted, "--image-ids=position")["mAP"] == close(1)
+    truth = put(tmp_path / "val.odgt", '{"ID": "1,10a", "gtboxes": []}\n{"ID": "1,9fa", "gtboxes": []}')
+    assert "no one order" in refusal("score", truth, counted, "--image-ids=position")
+    found = put(tmp_path / "found.odgt", '{"ID": "1,9fa", "width": 0, "height": 0, "dtboxes": []}')
+    assert "line 1: 0x0 is not the size" in refusal("score", truth, found)
