@@ -39,9 +39,10 @@ class Results(NamedTuple):
     predictions: Predictions
     classes: list[str]  # what the predictions' labels index
     sizes: dict[int, tuple[int, int]]  # height and width by row, where the file has them
+    numbers: dict[str, str]  # the class that each category id in the file was taken for
 
 
-def _numbering(name: str, truth: Dataset) -> Mapping[str, str]:
+def class_numbers(name: str, truth: Dataset) -> Mapping[str, str]:
     if name == "truth":
         return truth.category_ids
     classes = scored_classes(truth) if name == "index" else COCO_CLASSES
@@ -82,8 +83,9 @@ def read_results(
 ) -> Results:
     """`numbering` is truth, index, coco91 or coco80. A category may also be given by its name."""
     entries, sizes = _read_entries(path)
-    rows, categories = _rows_by_name(truth, by_position), _numbering(numbering, truth)
-    classes = dict.fromkeys(categories.values())
+    rows, categories = _rows_by_name(truth, by_position), class_numbers(numbering, truth)
+    classes = {name: label for label, name in enumerate(dict.fromkeys(categories.values()))}
+    numbers = {}
 
     def row_of(value: Any) -> int:
         name = _text(value)
@@ -101,8 +103,9 @@ def read_results(
                 f"its category_id {name} is not among {', '.join(list(categories)[:12])}"
                 f"{', ...' * (len(categories) > 12)}; say what the ids mean with --category-ids"
             )
-        classes.setdefault(name := categories.get(name, name))
-        return list(classes).index(name)
+        if name in categories:
+            numbers[name] = categories[name]
+        return classes.setdefault(categories.get(name, name), len(classes))
 
     image = _indices(path, [entry.image_id for entry in entries], row_of)
     label = _indices(path, [entry.category_id for entry in entries], label_of)
@@ -115,7 +118,7 @@ def read_results(
         )
     xyxy = np.hstack([xywh[:, :2], xywh[:, :2] + xywh[:, 2:]])
     known_sizes = {rows[name]: size for name, size in sizes.items() if name in rows}
-    return Results(Predictions(image, xyxy, label, score), list(classes), known_sizes)
+    return Results(Predictions(image, xyxy, label, score), list(classes), known_sizes, numbers)
 
 
 def _read_entries(path: Path) -> tuple[list[_Entry], dict[str, tuple[int, int]]]:

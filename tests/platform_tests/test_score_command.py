@@ -8,6 +8,7 @@ import pytest
 
 import miniatures
 from ctaod_core.data.class_maps.coco_names import COCO_IDS
+from ctaod_platform.cli import main
 from miniatures import put
 
 
@@ -194,3 +195,19 @@ def test_positions_need_one_order_and_odgt_sizes_are_checked(command, refusal, k
     assert "no one order" in refusal("score", truth, counted, "--image-ids=position")
     found = put(tmp_path / "found.odgt", '{"ID": "1,9fa", "width": 0, "height": 0, "dtboxes": []}')
     assert "line 1: 0x0 is not the size" in refusal("score", truth, found)
+
+
+@pytest.mark.parametrize(
+    ("detections", "remark"),
+    [
+        (PERFECT, ""),
+        ([{**each, "category_id": 1} for each in PERFECT], "Read the category ids 1 as Car"),
+        ([each for each in PERFECT if each["category_id"] == "car"], "No detection is of Pedestrian"),
+        ([each for each in PERFECT if each["image_id"] < 2], "of 6 images have detections"),
+        ([{**each, "bbox": [0.1, 0.1, 0.2, 0.2]} for each in PERFECT], "Next to nothing matches"),
+    ],
+)
+def test_a_doubtful_score_comes_with_a_note(capfd, kitti, tmp_path, detections, remark):
+    assert main(["score", str(kitti), str(put(tmp_path / "found.json", detections))]) == 0
+    out, err = capfd.readouterr()
+    assert "label_2 (kitti)" in out and remark in err and bool(err) == bool(remark)

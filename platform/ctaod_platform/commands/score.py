@@ -11,7 +11,7 @@ from ctaod_core.data.class_maps import find_class, relabel, scored_classes
 from ctaod_core.data.dataset import Dataset
 from ctaod_core.data.images import file_size
 from ctaod_core.data.reading import read_dataset
-from ctaod_core.data.results import Results, read_results
+from ctaod_core.data.results import Results, class_numbers, read_results
 from ctaod_core.errors import InputError, unknown_name
 from ctaod_core.metrics.coco import coco_summary, without_ignored_areas
 from ctaod_core.metrics.miss_rate import RULES, SUBSET_NAMES, miss_rate_summary
@@ -22,6 +22,7 @@ from ctaod_platform.commands import Outcome
 from ctaod_platform.console import note
 
 _RULES = {"coco": ("coco", "wider-pedestrian"), "voc": ("voc",), "miss-rate": tuple(RULES)}
+_NEXT_TO_NOTHING = 0.01
 
 
 def execute(arguments: argparse.Namespace) -> Outcome:
@@ -41,24 +42,34 @@ def execute(arguments: argparse.Namespace) -> Outcome:
     results = read_results(
         arguments.detections, truth, numbering=arguments.category_ids, by_position=by_position
     )
+    if arguments.category_ids == "truth":
+        _note_numbering(truth, results.numbers)
     truth, predictions, unmatched = _join(truth, results, arguments.class_map)
 
+    scored = np.unique(truth.objects.label[~truth.objects.ignore]).tolist()
     if metric == "miss-rate":
         if RULES[rules].clips or RULES[rules].bounds:
             truth = _with_sizes(truth, results.sizes)
-        scores = miss_rate_summary(truth, predictions, _pedestrian_label(truth, arguments.class_name), rules)
+        scored = [_pedestrian_label(truth, arguments.class_name)]
+        scores = miss_rate_summary(truth, predictions, scored[0], rules)
     elif metric == "voc":
         scores = voc_summary(truth, predictions)
     else:
         scores = coco_summary(
             *(without_ignored_areas(truth, predictions) if rules != "coco" else (truth, predictions))
         )
+    absent = set(scored) - set(np.unique(predictions.label).tolist())
+    undetected = [name for label, name in enumerate(truth.classes) if label in absent]
+    _note_doubts(truth, predictions, scores, undetected)
     about = {
+        "truth": truth.name,
+        "format": truth.format,
         "metric": metric,
         "rules": rules,
         "images": len(truth),
         "detections": len(predictions.score),
         **unmatched,
+        "classes_without_detections": undetected,
     }
     return Outcome({**scores, **about}, _describe(scores, about))
 
@@ -91,6 +102,35 @@ def _join(
     return joined, predictions, {"unmatched_classes": unmatched, "classes_without_objects": unused}
 
 
+def _note_numbering(truth: Dataset, numbers: Mapping[str, str]) -> None:
+    """A COCO detector's first few ids are valid in most datasets, where they mean something else."""
+    coco = class_numbers("coco91", truth)
+    others = [
+        f"{number} as {name}"
+        for number, name in numbers.items()
+        if find_class(coco.get(number, ""), [name]) < 0
+    ]
+    if others:
+        note(f"Read the category ids {', '.join(others[:8])}; if they are COCO's, pass --category-ids")
+
+
+def _note_doubts(
+    truth: Dataset, predictions: Predictions, scores: Mapping[str, Any], undetected: list[str]
+) -> None:
+    if undetected:
+        note(
+            f"No detection is of {', '.join(undetected)}, so those objects count as missed; "
+            "if the detector lacks a class, `drop` it with --class-map"
+        )
+    if 2 * (covered := len(np.unique(predictions.image))) < len(truth):
+        note(
+            f"Only {covered:,} of {len(truth):,} images have detections; the others' objects count as missed"
+        )
+    quality = scores.get("AP50") if scores.get("all") is None else 1 - scores["all"]
+    if covered and quality is not None and quality < _NEXT_TO_NOTHING:
+        note("Next to nothing matches: check the ids, and that a bbox is x, y, width and height in pixels")
+
+
 def _pedestrian_label(truth: Dataset, name: str | None) -> int:
     label = find_class(name or "person", truth.classes)
     if label < 0 and (name or len(truth.classes) > 1):
@@ -113,9 +153,10 @@ def _with_sizes(truth: Dataset, known: Mapping[int, tuple[int, int]]) -> Dataset
 
 
 def _describe(scores: Mapping[str, Any], about: Mapping[str, Any]) -> str:
-    heading = "{detections:,} detections on {images:,} images, by the {rules} rules, in percent".format_map(
-        about
-    )
+    heading = (
+        "Truth: {truth} ({format})\n"
+        "{detections:,} detections on {images:,} images, by the {rules} rules, in percent"
+    ).format_map(about)
     if about["metric"] == "miss-rate":
         rows = [
             [name, f"{scores['objects'][name]:,}", percent(scores[name], 2)]
