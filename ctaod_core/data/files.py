@@ -18,6 +18,7 @@ from ctaod_core.errors import InputError
 MAX_ANNOTATION_BYTES = 4 * 2**30
 MAX_EXPANSION = 200  # annotations compress some ten- to thirtyfold
 _ALWAYS_ALLOWED_BYTES = 2**26
+_SYSTEM_FOLDERS = {"__MACOSX", "lost+found", "System Volume Information", "$RECYCLE.BIN"}
 _MALFORMED = (
     *(OSError, EOFError, zlib.error, struct.error, SyntaxError, RecursionError),
     *(LookupError, TypeError, ValueError, AttributeError, ArithmeticError),
@@ -100,7 +101,7 @@ def listing(folder: Path) -> Listing:
     try:
         with os.scandir(depend_on(folder)) as entries:
             for entry in entries:
-                if not entry.name.startswith(".") and entry.name != "__MACOSX":
+                if not entry.name.startswith(".") and entry.name not in _SYSTEM_FOLDERS:
                     (found.folders if entry.is_dir() else found.files).append(entry.name)
     except (FileNotFoundError, NotADirectoryError):
         pass

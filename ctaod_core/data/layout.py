@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from itertools import islice
 from pathlib import Path, PureWindowsPath
 
 from ctaod_core.data.files import depend_on, files_in, listing, opening, read_lines, stem_of, suffix_of
@@ -74,9 +75,10 @@ class Tree:
             named = (
                 [name for name in names if wanted.search(f"{folder.as_posix()}/{name}")] if pattern else names
             )
-            return any(
-                not starts or re.search(starts, opening(folder / name)) for name in named[:_FILES_SAMPLED]
-            )
+            if not starts:
+                return bool(named)
+            texts = filter(None, (opening(folder / name) for name in named))  # an empty file tells nothing
+            return any(re.search(starts, text) for text in islice(texts, _FILES_SAMPLED))
 
         found = [folder for folder, names in self._names[suffix].items() if holds_one(folder, names)]
         return [self.root] if found and self.root.is_file() else found

@@ -166,3 +166,35 @@ def test_darknets_lists_split_one_folder_of_yolo_labels(tmp_path):
     put(tmp_path / "valid.txt", "data/obj/b.jpg\ndata/obj/test.1.jpg")
     assert (ids(tmp_path, "train"), ids(tmp_path, "val")) == (["a"], ["b", "test.1"])
     assert read_dataset(tmp_path).objects.image.tolist() == [1]
+
+
+@pytest.mark.parametrize("names", ["classes.txt", "labels/_darknet.labels"])
+def test_yolo_exports_with_notes_and_many_empty_files(tmp_path, names):
+    put(tmp_path / "notes.json", {"categories": [{"id": 0, "name": "cat"}], "info": {"year": 2024}})
+    put(tmp_path / names, "cat")
+    for number in range(60):
+        put(tmp_path / f"labels/background{number}.txt", "")
+    put(tmp_path / "labels/cat.txt", "0.000000e+00 5.0e-01 5.0e-01 2.0e-01 2.0e-01")
+    dataset = read_dataset(tmp_path)
+    assert (dataset.format, dataset.classes, len(dataset)) == ("yolo", ("cat",), 61)
+
+
+@pytest.mark.parametrize("name", ["det_20/det_val_coco.json", "bdd100k_labels_images_det_coco_val.json"])
+def test_a_coco_conversion_may_lie_among_bdd100ks_labels(tmp_path, name):
+    miniatures.bdd100k(root := tmp_path / "bdd", FRAMES, release="det_20" if "/" in name else "2018")
+    miniatures.coco(tmp_path / "coco", FRAMES)
+    converted = next(tmp_path.rglob("instances_*")).rename(root / "labels" / name)
+    assert (read_dataset(root).format, read_dataset(converted).format) == ("bdd100k", "coco")
+
+
+@pytest.mark.parametrize("split", ["validation", "trainval"])
+def test_cocos_images_come_from_the_folder_of_their_own_split(tmp_path, split):
+    for each in ("train", split):
+        miniatures.coco(tmp_path, FRAMES, each)
+    assert f"/{split}2017/" in read_dataset(tmp_path, split=split).value("path", 0)
+
+
+def test_a_disks_own_folders_are_passed_over(tmp_path):
+    miniatures.kitti(tmp_path, FRAMES)
+    miniatures.kitti(tmp_path / "lost+found", FRAMES)  # which only root may list
+    assert len(read_dataset(tmp_path)) == len(FRAMES)

@@ -27,8 +27,8 @@ class Bdd100k(Format):
 
     def locate(self, tree: Tree) -> list[Path]:
         return (
-            tree.files(".json", "/det_20/")
-            or tree.files(".json", "bdd100k_labels_images_")
+            tree.files(".json", "/det_20/", _FRAME_LIST)
+            or tree.files(".json", "bdd100k_labels_images_", _FRAME_LIST)
             or tree.folders(".json", starts=_ONE_IMAGE)
             or tree.files(".json", starts=_FRAME_LIST)
         )

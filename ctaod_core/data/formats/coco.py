@@ -10,7 +10,8 @@ from ctaod_core.data.files import read_json, reading, stem_of
 from ctaod_core.data.formats import FORMATS, Format, Request
 from ctaod_core.data.layout import ImageFinder, Tree
 
-COCO_OPENING = r'(?s)^\{.*"(images|annotations|categories|licenses)"\s*:'
+# Categories alone count only where they fill the opening: Label Studio's notes.json has nothing else.
+COCO_OPENING = r'(?s)^\{(.*"(images|annotations|licenses)"\s*:|(?=.{8000}).*"categories"\s*:)'
 _OTHER_TASKS = ("captions_", "person_keypoints_", "image_info_", "stuff_", "panoptic_")
 
 
@@ -24,7 +25,10 @@ class Coco(Format):
 
     def image_folders(self, annotations: Path) -> list[Path]:
         stem = stem_of(annotations)
-        split = next(iter(re.findall(r"(?:train|valid|val|test)\d*", stem)), stem.rpartition("_")[2])
+        split = next(
+            iter(re.findall(r"(?:trainval|training|train|validation|valid|val|testing|test)\d*", stem)),
+            stem.rpartition("_")[2],
+        )
         beside = annotations.parent
         bases = (beside.parent, beside) if beside.name.lower() == "annotations" else (beside,)
         return [

@@ -29,7 +29,7 @@ class Yolo(Format):
     rank = 4
 
     def locate(self, tree: Tree) -> list[Path]:
-        return tree.folders(".txt", starts=r"^\d+(\.0*)?([ \t,]+[-+.\deE]+){4}")
+        return tree.folders(".txt", starts=r"^\d+(\.0*|\.\d+e\+\d+)?([ \t,]+[-+.\deE]+){4}")
 
     def read(self, request: Request) -> Dataset:
         path = request.annotations
@@ -67,11 +67,11 @@ class Yolo(Format):
 
 
 def _class_names(folder: Path) -> dict[int, str]:
-    """From the nearest `.names`, `classes.txt` or YAML file with `names`; empty if there is none."""
+    """From the nearest `.names`, `.labels`, `classes.txt` or YAML file with `names`; empty if there is none."""
     roots = [root.parent for root in swapped(folder, "labels", "labels")]
     for place in (folder, *folder.parents[: 2 if roots else 1]):
         for file in (place / name for name in listing(place).files):
-            if suffix_of(file.name) == ".names" or file.name.lower() == "classes.txt":
+            if suffix_of(file.name) in (".names", ".labels") or file.name.lower() == "classes.txt":
                 return dict(enumerate(line for _, line in read_lines(file)))
             if (
                 suffix_of(file.name) in (".yaml", ".yml")
