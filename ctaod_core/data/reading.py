@@ -55,7 +55,8 @@ def _recognise(root: Path, format: str | None) -> tuple[str, list[Path]]:
 
 def _choose(root: Path, found: list[Path], split: str) -> Path:
     named = {path: words(path.relative_to(root).as_posix()) for path in found}
-    wanted = words(split) - (words(root.as_posix()) - SPLITS)  # `discrete val` under shift/discrete
+    # `discrete val` holds under shift/discrete; but the root cannot answer for a word that tells paths apart.
+    wanted = words(split) - words(root.as_posix()).difference(SPLITS, *named.values())
     matching = [path for path, own in named.items() if wanted <= own]
     if len(matching) == 1:
         return matching[0]

@@ -49,6 +49,7 @@ def test_ecp_tags_give_bands_and_ignore_flags(tmp_path):
 
 
 def test_ecp_day_and_night_are_chosen_by_the_split(tmp_path):
+    tmp_path /= "day and night"
     miniatures.ecp(tmp_path, FRAMES[:1])
     (tmp_path / "day").rename(tmp_path / "night")
     miniatures.ecp(tmp_path, FRAMES)
