@@ -199,3 +199,10 @@ def test_a_disks_own_folders_are_passed_over(tmp_path):
     miniatures.kitti(tmp_path, FRAMES)
     miniatures.kitti(tmp_path / "lost+found", FRAMES)  # which only root may list
     assert len(read_dataset(tmp_path)) == len(FRAMES)
+
+
+def test_yolo_keypoints_are_not_a_polygon(tmp_path):
+    put(tmp_path / "a.png", Image.new("RGB", (200, 100)))
+    put(tmp_path / "data.yaml", "names: [tiger]\nkpt_shape: [2, 2]")
+    put(tmp_path / "a.txt", "0 .5 .5 .2 .4 .45 .4 .55 .6")
+    np.testing.assert_allclose(read_dataset(tmp_path).objects.xyxy, [[80, 30, 120, 70]])

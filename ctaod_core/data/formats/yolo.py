@@ -40,7 +40,7 @@ class Yolo(Format):
             else [*swapped(folder, "labels", "images"), folder, folder.parent]
         )
         home = next((each for each in candidates if image_names(each)), candidates[0])
-        finder, names = ImageFinder([home]), _class_names(folder)
+        finder, (names, has_keypoints) = ImageFinder([home]), _description(folder)
 
         # An image without a label file has no objects.
         images: dict[Path, Path | None] = {home / name: None for name in image_names(home) if path.is_dir()}
@@ -56,7 +56,8 @@ class Yolo(Format):
                 row["height"], row["width"] = file_size(image)
             for record, line in read_lines(file) if (file := images[image]) else []:
                 with reading(file or path, record):
-                    row["objects"].append(_object(line, names, row.get("width", 1), row.get("height", 1)))
+                    columns = line.split()[: 5 if has_keypoints else None]
+                    row["objects"].append(_object(columns, names, row.get("width", 1), row.get("height", 1)))
             rows.append(row)
 
         used = [int(each["label"]) for row in rows for each in row["objects"] if not names]
@@ -66,21 +67,21 @@ class Yolo(Format):
         return build_dataset(path, rows, names.values(), category_ids=ids, unscaled=unscaled)
 
 
-def _class_names(folder: Path) -> dict[int, str]:
-    """From the nearest `.names`, `.labels`, `classes.txt` or YAML file with `names`; empty if there is none."""
+def _description(folder: Path) -> tuple[dict[int, str], bool]:
+    """The class names from the nearest file that has any, and whether keypoints follow each box."""
     roots = [root.parent for root in swapped(folder, "labels", "labels")]
     for place in (folder, *folder.parents[: 2 if roots else 1]):
         for file in (place / name for name in listing(place).files):
             if suffix_of(file.name) in (".names", ".labels") or file.name.lower() == "classes.txt":
-                return dict(enumerate(line for _, line in read_lines(file)))
+                return dict(enumerate(line for _, line in read_lines(file))), False
             if (
                 suffix_of(file.name) in (".yaml", ".yml")
                 and isinstance(data := read_yaml(file), dict)
                 and "names" in data
             ):
                 with reading(file, "names"):
-                    return _numbered(data["names"])
-    return {}
+                    return _numbered(data["names"]), "kpt_shape" in data
+    return {}, False
 
 
 def _numbered(names: dict[Any, Any] | list[Any]) -> dict[int, str]:
@@ -91,8 +92,8 @@ def _numbered(names: dict[Any, Any] | list[Any]) -> dict[int, str]:
     return dict(sorted((int(number), str(name)) for number, name in names.items()))
 
 
-def _object(line: str, names: dict[int, str], width: int, height: int) -> Record:
-    label, *values = map(float, line.split())
+def _object(columns: list[str], names: dict[int, str], width: int, height: int) -> Record:
+    label, *values = map(float, columns)
     if not label.is_integer() or int(label) not in (names or range(_MAX_CLASSES)):
         raise ValueError(f"there is no class {label:g}" + (f" among the {len(names)} names" if names else ""))
     if len(values) in (4, 5):  # a fifth is a score
