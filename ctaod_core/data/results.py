@@ -23,6 +23,7 @@ from ctaod_core.data.files import (
     reading,
     suffix_of,
 )
+from ctaod_core.data.images import MAX_PIXELS
 from ctaod_core.errors import InputError
 from ctaod_core.metrics.predictions import Predictions, to_xywh
 
@@ -38,9 +39,10 @@ class Results(NamedTuple):
     predictions: Predictions
     classes: list[str]  # what the predictions' labels index
     sizes: dict[int, tuple[int, int]]  # height and width by row, where the file has them
+    numbers: dict[str, str]  # the class that each category id in the file was taken for
 
 
-def _numbering(name: str, truth: Dataset) -> Mapping[str, str]:
+def class_numbers(name: str, truth: Dataset) -> Mapping[str, str]:
     if name == "truth":
         return truth.category_ids
     classes = scored_classes(truth) if name == "index" else COCO_CLASSES
@@ -53,9 +55,15 @@ def _text(value: Any) -> str:
 
 def _rows_by_name(truth: Dataset, by_position: bool) -> dict[str, int]:
     """An image goes by its id; and, where that is unambiguous, by its file's name, stem or number."""
-    if by_position:
-        return {str(row + 1): row for row in range(len(truth))}
     ids = truth.table["id"].to_pylist()
+    if by_position:
+        # Another tool would count such names alphabetically or as they were listed, and not as we order them.
+        if ids != sorted(ids) and not all(map(str.isdecimal, ids)):
+            raise InputError(
+                f"{truth.name}: its images have no one order to count them in; "
+                f"give each detection its image's name, such as {ids[0]}, as the image_id"
+            )
+        return {str(row + 1): row for row in range(len(truth))}
     aliases: dict[str, set[int]] = {}
     for row, (own, path) in enumerate(zip(ids, truth.table["path"].to_pylist(), strict=True)):
         name = path.rpartition("/")[2]
@@ -75,8 +83,9 @@ def read_results(
 ) -> Results:
     """`numbering` is truth, index, coco91 or coco80. A category may also be given by its name."""
     entries, sizes = _read_entries(path)
-    rows, categories = _rows_by_name(truth, by_position), _numbering(numbering, truth)
-    classes = dict.fromkeys(categories.values())
+    rows, categories = _rows_by_name(truth, by_position), class_numbers(numbering, truth)
+    classes = {name: label for label, name in enumerate(dict.fromkeys(categories.values()))}
+    numbers = {}
 
     def row_of(value: Any) -> int:
         name = _text(value)
@@ -94,8 +103,9 @@ def read_results(
                 f"its category_id {name} is not among {', '.join(list(categories)[:12])}"
                 f"{', ...' * (len(categories) > 12)}; say what the ids mean with --category-ids"
             )
-        classes.setdefault(name := categories.get(name, name))
-        return list(classes).index(name)
+        if name in categories:
+            numbers[name] = categories[name]
+        return classes.setdefault(categories.get(name, name), len(classes))
 
     image = _indices(path, [entry.image_id for entry in entries], row_of)
     label = _indices(path, [entry.category_id for entry in entries], label_of)
@@ -108,7 +118,7 @@ def read_results(
         )
     xyxy = np.hstack([xywh[:, :2], xywh[:, :2] + xywh[:, 2:]])
     known_sizes = {rows[name]: size for name, size in sizes.items() if name in rows}
-    return Results(Predictions(image, xyxy, label, score), list(classes), known_sizes)
+    return Results(Predictions(image, xyxy, label, score), list(classes), known_sizes, numbers)
 
 
 def _read_entries(path: Path) -> tuple[list[_Entry], dict[str, tuple[int, int]]]:
@@ -148,7 +158,9 @@ def _from_odgt(path: Path) -> tuple[list[dict[str, Any]], dict[str, tuple[int, i
         with reading(path, record):
             image = json.loads(line)
             if "width" in image:
-                sizes[str(image["ID"])] = int(image["height"]), int(image["width"])
+                height, width = sizes[str(image["ID"])] = int(image["height"]), int(image["width"])
+                if min(height, width) < 1 or height * width > MAX_PIXELS:
+                    raise ValueError(f"{width}x{height} is not the size of an image")
             entries += [
                 {
                     "image_id": image["ID"],

@@ -27,7 +27,7 @@ def test_caltech_visibility_follows_the_toolbox(tmp_path):
     objects = read_dataset(tmp_path).objects
     assert objects.visibility[:4].tolist() == [1, 1, 0, 0.4]
     assert objects.ignore.tolist() == [False] * 4 + [True] * 2
-    assert read_dataset(tmp_path, split="train").table["id"].to_pylist() == ["set00_V000_I00002"]
+    assert ids(tmp_path, "train") == ids(tmp_path, "Training") == ["set00_V000_I00002"]
 
 
 def test_ecp_tags_give_bands_and_ignore_flags(tmp_path):
@@ -49,6 +49,7 @@ def test_ecp_tags_give_bands_and_ignore_flags(tmp_path):
 
 
 def test_ecp_day_and_night_are_chosen_by_the_split(tmp_path):
+    tmp_path /= "day and night"
     miniatures.ecp(tmp_path, FRAMES[:1])
     (tmp_path / "day").rename(tmp_path / "night")
     miniatures.ecp(tmp_path, FRAMES)
@@ -134,3 +135,74 @@ def test_a_video_that_is_cut_short_is_refused(tmp_path, name):
     path.write_bytes(path.read_bytes()[: path.stat().st_size * 2 // 3])
     with pytest.raises(InputError, match=f"{name}: .*cut short"):
         read_dataset(path)
+
+
+def ids(path, split):
+    return read_dataset(path, split=split).table["id"].to_pylist()
+
+
+def test_a_validation_list_is_preferred_to_the_test_list(tmp_path):
+    miniatures.voc(tmp_path, FRAMES, "default")
+    for number, name in enumerate(("Training", "Validation", "Test")):
+        put(tmp_path / f"VOC2012/ImageSets/Main/{name}.txt", f"{number:06d}")
+    assert [ids(tmp_path, split) for split in ("train", "val", "test")] == [
+        ["000000"],
+        ["000001"],
+        ["000002"],
+    ]
+
+
+def test_kitti_lists_above_the_object_folder(tmp_path):
+    miniatures.kitti(tmp_path / "object", FRAMES)
+    put(tmp_path / "ImageSets/val.txt", "000001")
+    assert ids(tmp_path, "val") == ["000001"]
+
+
+def test_darknets_lists_split_one_folder_of_yolo_labels(tmp_path):
+    for name in ("a", "b", "test.1"):
+        put(tmp_path / f"obj/{name}.jpg", FRAMES[0].image)
+    for name in ("a", "test.1"):
+        put(tmp_path / f"obj/{name}.txt", "0 .5 .5 .2 .2")
+    put(tmp_path / "train.txt", "data/obj/a.jpg")
+    put(tmp_path / "valid.txt", "data/obj/b.jpg\ndata/obj/test.1.jpg")
+    assert (ids(tmp_path, "train"), ids(tmp_path, "val")) == (["a"], ["b", "test.1"])
+    assert read_dataset(tmp_path).objects.image.tolist() == [1]
+
+
+@pytest.mark.parametrize("names", ["classes.txt", "labels/_darknet.labels"])
+def test_yolo_exports_with_notes_and_many_empty_files(tmp_path, names):
+    put(tmp_path / "notes.json", {"categories": [{"id": 0, "name": "cat"}], "info": {"year": 2024}})
+    put(tmp_path / names, "cat")
+    for number in range(60):
+        put(tmp_path / f"labels/background{number}.txt", "")
+    put(tmp_path / "labels/cat.txt", "0.000000e+00 5.0e-01 5.0e-01 2.0e-01 2.0e-01")
+    dataset = read_dataset(tmp_path)
+    assert (dataset.format, dataset.classes, len(dataset)) == ("yolo", ("cat",), 61)
+
+
+@pytest.mark.parametrize("name", ["det_20/det_val_coco.json", "bdd100k_labels_images_det_coco_val.json"])
+def test_a_coco_conversion_may_lie_among_bdd100ks_labels(tmp_path, name):
+    miniatures.bdd100k(root := tmp_path / "bdd", FRAMES, release="det_20" if "/" in name else "2018")
+    miniatures.coco(tmp_path / "coco", FRAMES)
+    converted = next(tmp_path.rglob("instances_*")).rename(root / "labels" / name)
+    assert (read_dataset(root).format, read_dataset(converted).format) == ("bdd100k", "coco")
+
+
+@pytest.mark.parametrize("split", ["validation", "trainval"])
+def test_cocos_images_come_from_the_folder_of_their_own_split(tmp_path, split):
+    for each in ("train", split):
+        miniatures.coco(tmp_path, FRAMES, each)
+    assert f"/{split}2017/" in read_dataset(tmp_path, split=split).value("path", 0)
+
+
+def test_a_disks_own_folders_are_passed_over(tmp_path):
+    miniatures.kitti(tmp_path, FRAMES)
+    miniatures.kitti(tmp_path / "lost+found", FRAMES)  # which only root may list
+    assert len(read_dataset(tmp_path)) == len(FRAMES)
+
+
+def test_yolo_keypoints_are_not_a_polygon(tmp_path):
+    put(tmp_path / "a.png", Image.new("RGB", (200, 100)))
+    put(tmp_path / "data.yaml", "names: [tiger]\nkpt_shape: [2, 2]")
+    put(tmp_path / "a.txt", "0 .5 .5 .2 .4 .45 .4 .55 .6")
+    np.testing.assert_allclose(read_dataset(tmp_path).objects.xyxy, [[80, 30, 120, 70]])

@@ -8,6 +8,7 @@ import pytest
 
 import miniatures
 from ctaod_core.data.class_maps.coco_names import COCO_IDS
+from ctaod_platform.cli import main
 from miniatures import put
 
 
@@ -170,3 +171,43 @@ def test_what_adapt_writes_scores_as_adapt_did(command, workspace, tmp_path):
     )
     assert command("score", workspace / "coco", tmp_path / "clean.json")["mAP"] == close(adapted["mAP"])
     assert adapted["mAP"] > 0.1
+
+
+def test_the_car_map_scores_cars_alone(command, refusal, kitti, tmp_path):
+    cars = put(tmp_path / "found.json", [each for each in PERFECT if each["category_id"] == "car"])
+    assert command("score", kitti, cars, "--class-map", "car")["mAP"] == close(1)
+    own = put(tmp_path / "map.yaml", 'Van: car\n"*": drop')
+    assert command("score", kitti, cars, "--class-map", own)["mAP"] == close(1)
+    assert "none of its classes (Car)" in refusal(
+        "score", kitti, cars, "--class-map", put(own, 'Car: carr\n"*": drop')
+    )
+
+
+def test_caltechs_border_is_that_of_each_image(command, folder):
+    files = folder / "citypersons/val_gt.json.gz", folder / "citypersons/dets_a.json.gz"
+    assert command("score", *files, "--metric=miss-rate", "--rules=caltech")["objects"]["reasonable"] > 1400
+
+
+def test_positions_need_one_order_and_odgt_sizes_are_checked(command, refusal, kitti, tmp_path):
+    counted = put(tmp_path / "found.json", [{**each, "image_id": each["image_id"] + 1} for each in PERFECT])
+    assert command("score", kitti, counted, "--image-ids=position")["mAP"] == close(1)
+    truth = put(tmp_path / "val.odgt", '{"ID": "1,10a", "gtboxes": []}\n{"ID": "1,9fa", "gtboxes": []}')
+    assert "no one order" in refusal("score", truth, counted, "--image-ids=position")
+    found = put(tmp_path / "found.odgt", '{"ID": "1,9fa", "width": 0, "height": 0, "dtboxes": []}')
+    assert "line 1: 0x0 is not the size" in refusal("score", truth, found)
+
+
+@pytest.mark.parametrize(
+    ("detections", "remark"),
+    [
+        (PERFECT, ""),
+        ([{**each, "category_id": 1} for each in PERFECT], "Read the category ids 1 as Car"),
+        ([each for each in PERFECT if each["category_id"] == "car"], "No detection is of Pedestrian"),
+        ([each for each in PERFECT if each["image_id"] < 2], "of 6 images have detections"),
+        ([{**each, "bbox": [0.1, 0.1, 0.2, 0.2]} for each in PERFECT], "Next to nothing matches"),
+    ],
+)
+def test_a_doubtful_score_comes_with_a_note(capfd, kitti, tmp_path, detections, remark):
+    assert main(["score", str(kitti), str(put(tmp_path / "found.json", detections))]) == 0
+    out, err = capfd.readouterr()
+    assert "label_2 (kitti)" in out and remark in err and bool(err) == bool(remark)

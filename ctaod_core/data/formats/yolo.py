@@ -17,7 +17,7 @@ from ctaod_core.data.files import (
 )
 from ctaod_core.data.formats import FORMATS, Format, Request
 from ctaod_core.data.images import file_size
-from ctaod_core.data.layout import ImageFinder, Tree, image_names, swapped
+from ctaod_core.data.layout import ImageFinder, Tree, files_of_split, image_names, is_split_folder, swapped
 
 _NOT_LABELS = {"classes", "labels", "readme", "train", "val", "valid", "test"}
 _MAX_CLASSES = 100_000
@@ -29,37 +29,35 @@ class Yolo(Format):
     rank = 4
 
     def locate(self, tree: Tree) -> list[Path]:
-        return tree.folders(".txt", starts=r"^\d+(\.0*)?([ \t,]+[-+.\deE]+){4}")
+        return tree.folders(".txt", starts=r"^\d+(\.0*|\.\d+e\+\d+)?([ \t,]+[-+.\deE]+){4}")
 
     def read(self, request: Request) -> Dataset:
         path = request.annotations
         folder = path if path.is_dir() else path.parent
-        files = [
-            file
-            for file in files_in(path, ".txt")
-            if stem_of(file).lower().partition(".")[0] not in _NOT_LABELS
-        ]
         candidates = (
             [request.images]
             if request.images
             else [*swapped(folder, "labels", "images"), folder, folder.parent]
         )
         home = next((each for each in candidates if image_names(each)), candidates[0])
-        finder, names = ImageFinder([home]), _class_names(folder)
+        finder, (names, has_keypoints) = ImageFinder([home]), _description(folder)
 
         # An image without a label file has no objects.
-        images: dict[str, Path | None] = {
-            f"{home}/{name}": None for name in image_names(home) if path.is_dir()
-        }
-        images |= {finder.path(f"{stem_of(file)}.jpg"): file for file in files}
+        images: dict[Path, Path | None] = {home / name: None for name in image_names(home) if path.is_dir()}
+        for label in files_in(path, ".txt"):
+            name = f"{stem_of(label)}.jpg"
+            if name.lower().partition(".")[0] not in _NOT_LABELS or finder.find(name):
+                images[Path(finder.path(name))] = label
+        split = None if path.is_file() or is_split_folder(folder) else request.split
         rows: list[Record] = []
-        for image, file in images.items():
-            row: Record = {"id": stem_of(Path(image)), "path": image, "objects": []}
-            if depend_on(Path(image)).is_file():
-                row["height"], row["width"] = file_size(Path(image))
-            for record, line in read_lines(file) if file else []:
+        for image in files_of_split(list(images), split, [folder.parent]):
+            row: Record = {"id": stem_of(image), "path": str(image), "objects": []}
+            if depend_on(image).is_file():
+                row["height"], row["width"] = file_size(image)
+            for record, line in read_lines(file) if (file := images[image]) else []:
                 with reading(file or path, record):
-                    row["objects"].append(_object(line, names, row.get("width", 1), row.get("height", 1)))
+                    columns = line.split()[: 5 if has_keypoints else None]
+                    row["objects"].append(_object(columns, names, row.get("width", 1), row.get("height", 1)))
             rows.append(row)
 
         used = [int(each["label"]) for row in rows for each in row["objects"] if not names]
@@ -69,21 +67,21 @@ class Yolo(Format):
         return build_dataset(path, rows, names.values(), category_ids=ids, unscaled=unscaled)
 
 
-def _class_names(folder: Path) -> dict[int, str]:
-    """From the nearest `.names`, `classes.txt` or YAML file with `names`; empty if there is none."""
+def _description(folder: Path) -> tuple[dict[int, str], bool]:
+    """The class names from the nearest file that has any, and whether keypoints follow each box."""
     roots = [root.parent for root in swapped(folder, "labels", "labels")]
     for place in (folder, *folder.parents[: 2 if roots else 1]):
         for file in (place / name for name in listing(place).files):
-            if suffix_of(file.name) == ".names" or file.name.lower() == "classes.txt":
-                return dict(enumerate(line for _, line in read_lines(file)))
+            if suffix_of(file.name) in (".names", ".labels") or file.name.lower() == "classes.txt":
+                return dict(enumerate(line for _, line in read_lines(file))), False
             if (
                 suffix_of(file.name) in (".yaml", ".yml")
                 and isinstance(data := read_yaml(file), dict)
                 and "names" in data
             ):
                 with reading(file, "names"):
-                    return _numbered(data["names"])
-    return {}
+                    return _numbered(data["names"]), "kpt_shape" in data
+    return {}, False
 
 
 def _numbered(names: dict[Any, Any] | list[Any]) -> dict[int, str]:
@@ -94,8 +92,8 @@ def _numbered(names: dict[Any, Any] | list[Any]) -> dict[int, str]:
     return dict(sorted((int(number), str(name)) for number, name in names.items()))
 
 
-def _object(line: str, names: dict[int, str], width: int, height: int) -> Record:
-    label, *values = map(float, line.split())
+def _object(columns: list[str], names: dict[int, str], width: int, height: int) -> Record:
+    label, *values = map(float, columns)
     if not label.is_integer() or int(label) not in (names or range(_MAX_CLASSES)):
         raise ValueError(f"there is no class {label:g}" + (f" among the {len(names)} names" if names else ""))
     if len(values) in (4, 5):  # a fifth is a score
