@@ -30,7 +30,8 @@ def conditions(stream: Mapping[str, Any], trials: Sequence[Trial]) -> str:
     return (
         f"{_METRICS[stream['metric']]} in percent. {values('params', 'detector')}; "
         f"{stream['images']:,} {stream['data']} images; severity {stream['severity']}; "
-        f"short side {values('params', 'short_side')}; batch {values('params', 'batch_size')}; seeds {values('params', 'seed')}.\n"
+        f"short side {values('params', 'short_side')}; "
+        f"batch {values('params', 'batch_size')}; seeds {values('params', 'seed')}.\n"
         f"Run on {values('run', 'hardware')}; {values('run', 'precision')}; {values('run', 'step')}."
     )
 

@@ -11,7 +11,7 @@ import pytest
 from support import ROOT, SMALL_SYNTHETIC_SWEEP, quiet_environment, run
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
+@pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_the_sweep_runs_from_an_installation(origin, tmp_path):
     source, environment = tmp_path / "source", tmp_path / "environment"
     shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "__pycache__"))

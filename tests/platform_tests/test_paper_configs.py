@@ -66,7 +66,11 @@ def test_a_recipe_finds_its_training_data_and_its_stream(results, name):
 
 @pytest.mark.parametrize(
     ("name", "streams"),
-    [pytest.param("table1_coco", 2, marks=pytest.mark.slow), ("table2_shift", 4), ("table6_kitti", 2)],
+    [
+        pytest.param("table1_coco", 2, marks=pytest.mark.slow),
+        pytest.param("table2_shift", 4, marks=pytest.mark.slow),
+        ("table6_kitti", 2),
+    ],
 )
 def test_a_table_has_every_method_that_its_backbone_allows(results, name, streams):
     summary, report = results(name)

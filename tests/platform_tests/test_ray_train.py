@@ -64,6 +64,7 @@ def test_two_workers_match_one_with_the_same_global_batch(tmp_path):
     assert (two - one).norm() < 1e-3 * (one - start).norm()
 
 
+@pytest.mark.slow
 def test_a_killed_job_continues_from_its_checkpoint(tmp_path):
     arguments = config(tmp_path, 150, training_workers=2, checkpoint_steps=20)
     command = [sys.executable, ROOT / "jobs/train_source.py", *arguments]

@@ -65,7 +65,9 @@ def test_the_choice_is_the_best_on_validation_even_if_it_is_the_worst_reported(s
     reported = []
     while trial := own.search.take():
         best = trial.varied.get("lr") == 2
-        result = {"metrics": {"mAP": 0.1 + 0.5 * (best == (trial.stream != "noisy")), "update_share": 1}}
+        result = {
+            "metrics": {"mAP": 0.1 + 0.5 * (best == (trial.stream != "noisy")), "fps": 1, "update_share": 1}
+        }
         own.plan.store.write_json(result_file(trial.id), result)
         own.search.finish(trial.id, result)
         reported += [trial.varied["lr"]] if (trial.stream, trial.method) == ("noisy", "align-skip") else []
@@ -106,7 +108,14 @@ def test_a_point_pruned_on_validation_is_not_reported(study):
 
 def test_sweep_adaptor_changes_one_thing_at_a_time(study):
     summary, report = run_without_ray(
-        study("r=[4,32]", "validation=oracle", "streams.0.domains=[contrast]", job="sweep_adaptor")
+        study(
+            "r=[4,32]",
+            "validation=oracle",
+            "streams.0.domains=[brightness]",
+            "streams.0.severity=1",
+            "method.lr=0.03",
+            job="sweep_adaptor",
+        )
     )
     trials = {trial["id"]: trial for trial in summary["trials"]}
     rows = {row["name"]: trials[row["streams"]["noisy"]["trials"][0]] for row in summary["rows"]}
