@@ -111,7 +111,7 @@ def plan_stream(spec: StreamSpec, datasets: Datasets, classes: Sequence[str]) ->
                     )
                 )
     domains = tuple(_numbered(_in_rounds(blocks, spec)))
-    identity = [domain._replace(dataset=key_of(domain.dataset)) for domain in domains]
+    identity = [{**domain._asdict(), "dataset": key_of(domain.dataset)} for domain in domains]
     return Stream(spec.name, content_key(identity, spec.metric), domains, spec.metric), list(shards.values())
 
 
