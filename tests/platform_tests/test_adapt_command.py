@@ -3,12 +3,13 @@ import sys
 
 import pytest
 
+import miniatures
 from ctaod_core.adaptation.loop import run_stream
 from ctaod_core.adaptation.method import Context
 from ctaod_core.adaptation.methods.direct import Direct, DirectSettings
 from ctaod_core.data.reading import read_dataset
 from ctaod_core.data.streams import corrupted_segment
-from support import DETR, FP32, run
+from support import DETR, FP32, ROOT, run
 
 
 def test_adapt_prints_one_json_value_with_the_promised_keys(workspace):
@@ -77,3 +78,19 @@ def test_detr_scores_as_it_does_with_its_own_processor(command, samples, short_s
     assert command("adapt", "--detector", DETR, "--method", "direct", *arguments)["mAP"] == pytest.approx(
         reference, abs=0.01
     )
+
+
+def test_a_video_is_adapted_on_without_labels(command, workspace, tmp_path):
+    video = miniatures.video(tmp_path / "drive.mp4", [frame.image for frame in miniatures.frames(6)])
+    model, source = workspace / "model.safetensors", workspace / "coco"
+    result = command(
+        "adapt", "--detector", model, "--source", source, "--target", video, "--output", tmp_path
+    )
+    assert (result["mAP"], result["backward_steps"]) == (None, 2)
+    assert {each["image_id"] for each in json.loads((tmp_path / "clean.json").read_text())} == set(range(6))
+
+
+def test_the_python_example_in_the_docs(workspace):
+    example = (ROOT / "docs/adaptation.md").read_text().split("```python")[1].split("```")[0]
+    lines = [line.split() for line in run([sys.executable, "-c", example], cwd=workspace).stdout.splitlines()]
+    assert [line[0] for line in lines] == ["fog", "clean"] and float(lines[1][1]) > 0.1

@@ -214,3 +214,11 @@ def test_the_default_sweep(tmp_path):
     assert result["synthetic"] and len(shares) >= 12
     assert shares[0] < 0.05 and shares[-1] > 0.9 and any(0.2 < share < 0.7 for share in shares)
     assert result["trials"][0]["domains"][-1]["AP50"] > 0.8
+
+
+@pytest.mark.slow
+def test_the_other_default_jobs(tmp_path):
+    for job, rows in (("benchmark_adaptation", 7), ("sweep_adaptor", 9)):
+        result = run_job(job, "--store", tmp_path / "store", home=tmp_path / "home", timeout=1200)
+        assert result["synthetic"] and len(result["rows"]) == rows
+        assert all(cell["mAP"] > 0.1 for row in result["rows"] for cell in row["streams"].values())
