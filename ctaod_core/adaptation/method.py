@@ -99,9 +99,9 @@ class Method(ABC):
         self.step(images)
 
     def state_dict(self) -> dict[str, Tensor]:
-        """A copy, ready for safetensors."""
+        """A copy on the host, ready for safetensors."""
         return {
-            name: tensor.clone(memory_format=torch.contiguous_format)
+            name: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
             for name, tensor in self.state.state_dict().items()
         }
 

@@ -1,7 +1,6 @@
 """A paired bootstrap over images for the difference in mAP between two sets of predictions."""
 
 from collections import defaultdict
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,44 +15,32 @@ from ctaod_core.metrics.voc import weighted_ap50
 _RECALLS = np.linspace(0, 1, 101)
 
 
-class Pair(NamedTuple):
-    dataset: Dataset
-    ours: Predictions
-    baseline: Predictions
-    metric: str = "coco"
-
-
 class Gain(NamedTuple):
     mean: float
     low: float  # of the 95% interval
     high: float
 
 
-def paired_gain(streams: Iterable[Iterable[Pair]], draws: int = 300) -> Gain:
-    """The first predictions' mAP less the second's, averaged over each stream's domains, then over streams.
-
-    Domains with the same image ids, such as corruptions of one dataset, are resampled together.
-    """
-
-    def difference(
-        dataset: Dataset, ours: Predictions, baseline: Predictions, metric: str = "coco"
-    ) -> NDArray[np.float64]:
-        random = np.random.default_rng(derive_seed(dataset.table["id"].to_pylist()))
-        resampled = random.multinomial(len(dataset), np.full(len(dataset), 1 / len(dataset)), draws)
-        copies = np.vstack([np.ones(len(dataset)), resampled]).astype(np.float32)  # first, the data as it is
-        score = _weighted_voc if metric == "voc" else weighted_map
-        return score(dataset, ours, copies) - score(dataset, baseline, copies)
-
-    mean = np.mean([np.mean([difference(*domain) for domain in stream], 0) for stream in streams], 0)
-    low, high = np.percentile(mean[1:], [2.5, 97.5])
-    return Gain(float(mean[0]), float(low), float(high))
-
-
-def _weighted_voc(
-    dataset: Dataset, predictions: Predictions, copies: NDArray[np.float32]
+def bootstrap_scores(
+    dataset: Dataset, predictions: Predictions, metric: str = "coco", draws: int = 300
 ) -> NDArray[np.float64]:
+    """The mAP of the data as it is, and then of each draw of its images.
+
+    The draws follow from the image ids. That pairs two methods, and the corruptions of one dataset.
+    """
+    random = np.random.default_rng(derive_seed(dataset.table["id"].to_pylist()))
+    resampled = random.multinomial(len(dataset), np.full(len(dataset), 1 / len(dataset)), draws)
+    copies = np.vstack([np.ones(len(dataset)), resampled]).astype(np.float32)
+    if metric != "voc":
+        return weighted_map(dataset, predictions, copies)
     scores = weighted_ap50(dataset, predictions, copies)
     return np.nansum(scores, 1) / np.maximum(np.isfinite(scores).sum(1), 1)
+
+
+def gain_of(differences: NDArray[np.float64]) -> Gain:
+    """From one method's `bootstrap_scores` less another's."""
+    low, high = np.percentile(differences[1:], [2.5, 97.5])
+    return Gain(float(differences[0]), float(low), float(high))
 
 
 def weighted_map(

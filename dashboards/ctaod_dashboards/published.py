@@ -13,7 +13,11 @@ _PROTOCOLS = {
     ("fog,rain", 16_000, "none", "coco", 4, 4, 800): "continuous",
     ("fog,rain,snow,clear", 4 * 3741, "5", "voc", 0, 16, 370): "kitti",
 }
-# A protocol, a row, and its scores: one for each domain, or only their mean.
+_FORMATS = {"coco": ["coco"], "discrete": ["shift"], "continuous": ["shift"], "kitti": ["kitti", "voc"]}
+_LONG_SIDE = 1333
+# The paper tunes the other baselines' settings, so any of those is its protocol.
+_FIXED = {"prior": 128, "initial_rate": 1e-3, "rate_decay": 0.94, "min_rate": 1e-4, "tau1": 1.1, "tau2": 1.05}
+# A protocol, a row, and its score on each domain.
 _SCORES = {
     "swin-t": """
 coco direct 9.7 11.4 10.0 13.4 7.5 12.1 5.2 20.7 24.8 36.1 36.0 12.9 19.1 4.9 15.8 43.0
@@ -105,7 +109,9 @@ def published(stream: Mapping[str, Any], params: Mapping[str, Any]) -> Published
     """For a summary's stream and a trial's parameters."""
     facts = [stream[name] for name in ("domains", "images", "severity", "metric", "resets")]
     protocol, row = _PROTOCOLS.get((*facts, params["batch_size"], params["short_side"])), _row(params)
-    if protocol is None or stream["backbone"] not in _SCORES or stream["data"] != "real":
+    if protocol is None or stream["backbone"] not in _SCORES or stream["format"] not in _FORMATS[protocol]:
+        return None
+    if (params["long_side"] or params["short_side"] * 5 // 3) != _LONG_SIDE:
         return None
     for line in _SCORES[stream["backbone"]].splitlines():
         if line.startswith(f"{protocol} {row} "):
@@ -119,6 +125,8 @@ def published(stream: Mapping[str, Any], params: Mapping[str, Any]) -> Published
 
 def _row(params: Mapping[str, Any]) -> str:
     method = str(params["method"])
+    if any(params.get(name, value) != value for name, value in _FIXED.items()):
+        return ""
     if not method.startswith("align"):
         return method
     departures = [
@@ -129,4 +137,4 @@ def _row(params: Mapping[str, Any]) -> str:
     ]
     if method == "align":
         return " and ".join(str(each) for each in departures if each) or method
-    return "" if any(departures) or (params["tau1"], params["tau2"]) != (1.1, 1.05) else method
+    return "" if any(departures) else method

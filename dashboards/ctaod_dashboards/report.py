@@ -36,7 +36,12 @@ def render_report(summary: Summary) -> str:
         parts += _front(summary)
     if summary.get("recommended"):
         parts += ["## Recommended", _recommendation(summary["recommended"], summary["job"])]
-    parts.append(_SELECTION_NOTES.get(summary.get("selection", ""), ""))
+    if summary.get("recommended") or any(
+        row["streams"] for row in summary.get("rows", ()) if row["name"] != "direct"
+    ):
+        parts.append(_SELECTION_NOTES.get(summary["selection"], ""))
+    elif "selection" in summary and summary["selection"] != "fixed":
+        parts.append("Nothing could be chosen: every candidate failed or was pruned.")
     parts.append(f"The model: {summary['model']}" if "model" in summary else "")
     return "\n\n".join(filter(None, parts)) + "\n"
 
@@ -58,7 +63,7 @@ def _stream_section(stream: Mapping[str, Any], summary: Summary) -> Iterator[str
         for title in dict.fromkeys(row["table"] for row in rows):
             yield f"### {title}"
             yield ablation_table([row for row in rows if row["table"] == title], stream, summary, direct)
-    elif done := {row_label(row): row for row in rows if name in row["streams"]}:
+    elif done := {row_label(row, name): row for row in rows if name in row["streams"]}:
         yield domains_table(
             stream,
             {label: row_setting(row, name, summary) for label, row in done.items()},
@@ -72,6 +77,7 @@ def _stream_section(stream: Mapping[str, Any], summary: Summary) -> Iterator[str
 
 def _troubles(trial: Trial) -> Iterator[str]:
     label = f"{setting_label(trial['params']['method'], trial['varied'])} on {trial['params']['stream']}"
+    label += f", seed {trial['params']['seed']}" if trial["params"]["seed"] else ""
     if "error" in trial:
         yield f"- {label} failed: `{' '.join(trial['error'].replace('`', chr(39)).split())}`"
     for cause in filter(None, (trial.get("pruned"), *trial.get("warnings", ()))):

@@ -27,12 +27,16 @@ def conditions(stream: Mapping[str, Any], trials: Sequence[Trial]) -> str:
     def values(section: str, key: str) -> str:
         return ", ".join(dict.fromkeys(str(trial[section][key]) for trial in trials))
 
+    domains = len(trials[0]["domains"])
+    weighting = f" Means are over the {domains} domains behind the columns."
     return (
         f"{_METRICS[stream['metric']]} in percent. {values('params', 'detector')}; "
         f"{stream['images']:,} {stream['data']} images; severity {stream['severity']}; "
         f"short side {values('params', 'short_side')}; "
         f"batch {values('params', 'batch_size')}; seeds {values('params', 'seed')}.\n"
         f"Run on {values('run', 'hardware')}; {values('run', 'precision')}; {values('run', 'step')}."
+        + weighting
+        * (domains != len(stream["domains"].split(",")))
     )
 
 
@@ -73,8 +77,8 @@ def domains_table(
     return table(header, rows)
 
 
-def row_label(row: Mapping[str, Any]) -> str:
-    return setting_label(row["name"], row["chosen"] or {})
+def row_label(row: Mapping[str, Any], stream: str) -> str:
+    return setting_label(row["name"], row["streams"][stream]["chosen"])
 
 
 def row_setting(row: Mapping[str, Any], stream: str, summary: Summary) -> Setting:
@@ -88,7 +92,11 @@ def ablation_table(
     """One stream's means, beside what each row trains."""
     lines = [("direct", direct, None)] if direct else []
     lines += [
-        (row_label(row), row_setting(row, stream["name"], summary), row["streams"][stream["name"]]["gain"])
+        (
+            row_label(row, stream["name"]),
+            row_setting(row, stream["name"], summary),
+            row["streams"][stream["name"]]["gain"],
+        )
         for row in rows
         if stream["name"] in row["streams"]
     ]

@@ -1,12 +1,20 @@
 """How much a setting gains over Direct-Test, and how sure that is."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
-from ctaod_core.metrics.bootstrap import Pair, paired_gain
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ctaod_core.metrics.bootstrap import bootstrap_scores, gain_of
+from ctaod_platform.console import progress
 from ctaod_platform.plan import Plan
 from ctaod_platform.search import Search
 from ctaod_platform.stages import stage_key
 from ctaod_platform.stages.trials import Trial, read_predictions
+
+_MAX_THREADS = 8  # each holds a domain's matches
 
 
 def gain_over_direct(trials: Sequence[Trial], search: Search, plan: Plan) -> dict[str, float] | None:
@@ -16,30 +24,31 @@ def gain_over_direct(trials: Sequence[Trial], search: Search, plan: Plan) -> dic
         for each in search.trials.values()
         if each.method == "direct" and search.all_finished([each])
     }
-    pairs = [
-        (trial, other) for trial in trials if (other := direct.get((trial.stream, trial.seed, trial.run)))
-    ]
+    pairs = [(each, other) for each in trials if (other := direct.get((each.stream, each.seed, each.run)))]
     if len(pairs) < len(trials) or trials[0].method == "direct":
         return None
-    store, name = (
-        plan.store,
-        f"gains/{stage_key('gain', [[each.id for each in pair] for pair in pairs])}.json",
-    )
+    return gain_of(
+        np.mean([_draws(ours, plan) - _draws(theirs, plan) for ours, theirs in pairs], 0)
+    )._asdict()
+
+
+def _draws(trial: Trial, plan: Plan) -> NDArray[np.float64]:
+    """The trial's mAP in each bootstrap draw."""
+    store, stream, name = plan.store, plan.streams[trial.stream], f"draws/{stage_key('draws', trial.id)}.json"
+
+    def of_domain(position: int) -> NDArray[np.float64]:
+        predictions = read_predictions(store, trial.id, position)
+        return bootstrap_scores(stream.domains[position].dataset, predictions, stream.metric)
+
     if not store.exists(name):
-        streams = (
-            (
-                Pair._make(
-                    [
-                        domain.dataset,
-                        *(read_predictions(store, each.id, position) for each in pair),
-                        stream.metric,
-                    ]
-                )
-                for position, domain in enumerate(stream.domains)
-                if not domain.dataset.objects.ignore.all()
-            )
-            for pair in pairs
-            for stream in [plan.streams[pair[0].stream]]
-        )
-        store.write_json(name, paired_gain(streams)._asdict())
-    return dict(store.read_json(name))
+        labelled = [n for n, domain in enumerate(stream.domains) if not domain.dataset.objects.ignore.all()]
+        scores = []
+        with (
+            ThreadPoolExecutor(min(torch.get_num_threads(), _MAX_THREADS)) as pool,
+            progress(f"Bootstrap of {trial.method} on {stream.name}", len(labelled), "domains") as bar,
+        ):
+            for own in pool.map(of_domain, labelled):
+                scores.append(own)
+                bar.update()
+        store.write_json(name, np.mean(scores, 0).tolist())
+    return np.array(store.read_json(name))

@@ -66,14 +66,18 @@ class Plan:
             self.datasets.selected(source, "train")
         for spec in specs:
             model = self._model(self.spec.detector_of(spec))
-            setup = Setup(model, self.spec.sources_of(spec), self.spec.run_of(spec))
+            run = self.spec.run_of(spec)
+            run = run.model_copy(update={"short_side": run.short_side or model.short_side})
+            setup = Setup(model, self.spec.sources_of(spec), run)
             stream, shards = plan_stream(spec, self.datasets, model.classes)
             for other in self.streams.values():
                 if other.name == stream.name:
                     raise InputError(f"two streams are named '{stream.name}'; give each its own `name`")
-                if (other.key, self.setups[other.name]) == (stream.key, setup):
+                theirs = self.setups[other.name]
+                if (other.key, theirs.model.key, theirs.run) == (stream.key, model.key, run):
                     raise InputError(
-                        f"the streams '{other.name}' and '{stream.name}' are the same; remove one"
+                        f"the streams '{other.name}' and '{stream.name}' have the same images and detector; "
+                        "remove one or, if one is for validation, set `validation` to other streams or oracle"
                     )
             self.streams[stream.name], self.setups[stream.name] = stream, setup
             self.shards |= {shard.name: shard for shard in shards}

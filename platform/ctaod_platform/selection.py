@@ -43,7 +43,18 @@ class Selection:
             for theirs in reported
             for key in ours.keys() & theirs.keys()
         ]
-        return "oracle" if any(shared) else "other-corruptions" if shared else "validation"
+        frames = [
+            {frame for name in names for frame in self._plan.streams[name].frames}
+            for names in (self.validation, self.reported)
+        ]
+        same_frames = frames[0] & frames[1]
+        return "oracle" if any(shared) else "other-corruptions" if shared or same_frames else "validation"
+
+    def judges(self, stream: str) -> list[str]:
+        """The streams that choose for this one: those with its detector, if there are any."""
+        setups = self._plan.setups
+        own = [name for name in self.choosing if setups[name].model.key == setups[stream].model.key]
+        return own or self.choosing
 
     def rounds_before_pruning(self, baselines: Sequence[Trial]) -> list[Sequence[Trial]]:
         return [] if self._margin is None else [[each for each in baselines if each.stream in self.choosing]]

@@ -44,9 +44,7 @@ class DomainSpec(Settings):
     def _from_name(cls, value: Any) -> Any:
         if isinstance(value, str):
             value = {"name": value.strip().lower()}
-        if isinstance(value, Mapping) and not {"dataset", "corruption", "where", "images", "sequences"} & set(
-            value
-        ):
+        if isinstance(value, Mapping) and not {"dataset", "corruption", "where", "images"} & set(value):
             return {**value, "corruption": value.get("name")}  # else a `fog` without fog could pass
         return value
 
@@ -56,6 +54,12 @@ class DomainSpec(Settings):
         if name not in (None, CLEAN, *CORRUPTIONS):
             raise unknown_name("corruption", str(name), (CLEAN, *CORRUPTIONS, *NAMED_STREAMS))
         return None if name == CLEAN else name
+
+    @model_validator(mode="after")
+    def _severity_of_something(self) -> Self:
+        if self.severity and not self.corruption:
+            raise ValueError(f"domain '{self.name}' has a `severity`, so name its `corruption` too")
+        return self
 
 
 class StreamSpec(Settings):

@@ -9,7 +9,7 @@ from torchvision.ops import box_iou
 
 from ctaod_core.data.class_maps import relabel
 from ctaod_core.data.reading import read_dataset
-from ctaod_core.metrics.bootstrap import paired_gain, weighted_map
+from ctaod_core.metrics.bootstrap import bootstrap_scores, gain_of, weighted_map
 from ctaod_core.metrics.coco import coco_scores
 from ctaod_core.metrics.memory import PeakMemory
 from ctaod_core.metrics.predictions import Predictions
@@ -27,6 +27,10 @@ def noisy_predictions(dataset, seed, noise=2.0):
     xyxy[:, 2:] = np.maximum(xyxy[:, 2:], xyxy[:, :2] + 1)
     label = np.where(random.random(len(xyxy)) < 0.1, 0, picked.label)
     return Predictions(picked.image, xyxy.astype(np.float32), label, random.random(len(xyxy), np.float32))
+
+
+def paired_gain(ours, theirs):
+    return gain_of(bootstrap_scores(SCENES, ours) - bootstrap_scores(SCENES, theirs))
 
 
 def assert_equals_pycocotools(path, seed):
@@ -80,7 +84,7 @@ def test_voc_equals_its_naive_form(seed):
 def test_no_detections_score_zero():
     nothing = Predictions._make(field[:0] for field in noisy_predictions(SCENES, 0))
     assert coco_scores(SCENES, nothing)["mAP"] == 0
-    assert paired_gain([[(SCENES, nothing, nothing)]]) == (0, 0, 0)
+    assert paired_gain(nothing, nothing) == (0, 0, 0)
 
 
 def test_a_region_ignored_for_all_classes_absorbs_false_positives():
@@ -123,7 +127,7 @@ def test_the_interval_separates_a_real_gain_from_noise():
     sharp, other, blurred = (
         noisy_predictions(SCENES, seed, noise) for seed, noise in ((0, 1), (1, 1), (0, 4))
     )
-    gain, noise = paired_gain([[(SCENES, sharp, blurred)]]), paired_gain([[(SCENES, sharp, other)]])
+    gain, noise = paired_gain(sharp, blurred), paired_gain(sharp, other)
     assert gain.mean == pytest.approx(coco_scores(SCENES, sharp)["mAP"] - coco_scores(SCENES, blurred)["mAP"])
     assert 0 < gain.low < gain.mean < gain.high
     assert noise.low < 0 < noise.high

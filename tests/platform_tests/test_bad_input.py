@@ -38,6 +38,8 @@ def refusal(refusal, workspace, tmp_path, monkeypatch):
         ("streams.0.domains=[fog,{name: fog, severity: 1}]", "two domains are named 'fog'"),
         ("streams.0.dataset=coco/val2017", "no labelled objects"),
         ("source=coco/val2017", "a source needs labels"),
+        ("streams.0.domains=[{name: fog, dataset: coco, severity: 2}]", "name its `corruption`"),
+        ("detector=jobs/configs/table1_coco.yaml", "has no `detector`"),
         ("streams.3.name=x", "no position in a list of 1"),
         ("streams.0.dataset=nowhere", "missing datasets"),
         ("source=null", "`source`"),

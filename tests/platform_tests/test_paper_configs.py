@@ -81,7 +81,8 @@ def test_a_table_has_every_method_that_its_backbone_allows(results, name, stream
     assert "No result for norm: norm cannot adapt faster-rcnn-swin-mini: it works on batch norms" in report
     assert report.count("\n## Stream") == streams and "Without clean" in report and "published" not in report
     assert (
-        rows["align"]["chosen"].keys() == {"lr", "clip_norm"} and summary["selection"] == "other-corruptions"
+        all(cell["chosen"].keys() == {"lr", "clip_norm"} for cell in rows["align"]["streams"].values())
+        and summary["selection"] == "other-corruptions"
     )
 
 
@@ -140,7 +141,7 @@ def test_published_values_stand_beside_ours_only_under_the_papers_protocol(resul
     stream |= {"images": 4 * 3741, "backbone": "resnet50"}
     assert "published" not in render_report(summary)
     for trial in summary["trials"]:
-        trial["params"]["short_side"] = 370
+        trial["params"] |= {"short_side": 370, "long_side": 1333}
     lines = [line.replace(" ", "") for line in render_report(summary).splitlines() if "published" in line]
     assert len(lines) == 7 and lines[0].startswith("|published|33.4|63.5|29.8|88.6|53.8|42.2|")
 
@@ -158,11 +159,13 @@ def test_published_values_stand_beside_ours_only_under_the_papers_protocol(resul
         ("resnet50", {"r": 1, "object_loss": False}, None),
         ("resnet50", {"update": "norms"}, None),
         ("resnet18", {}, None),
+        ("resnet50", {"long_side": 900}, None),
+        ("resnet50", {"method": "norm", "prior": 0}, None),
     ],
 )
 def test_the_published_means_on_coco_c(backbone, changes, mean):
     stream = {"domains": ",".join(NAMED_STREAMS["coco-c"]["domains"]), "images": 80_000, "severity": "5"}
-    stream |= {"metric": "coco", "resets": 0, "backbone": backbone, "data": "real"}
+    stream |= {"metric": "coco", "resets": 0, "backbone": backbone, "format": "coco"}
     params = {"method": "align", "update": "adaptors", "r": 32, "object_loss": True, "class_weight": "log"}
-    found = published(stream, {**params, "batch_size": 4, "short_side": 800, **changes})
+    found = published(stream, {**params, "batch_size": 4, "short_side": 800, "long_side": None, **changes})
     assert (found and 100 * found.mean) == pytest.approx(mean, abs=0.06)

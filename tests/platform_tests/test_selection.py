@@ -2,10 +2,11 @@
 
 import pytest
 
+from ctaod_core.detectors.checkpoints import detector_bytes
 from ctaod_core.errors import InputError
 from ctaod_platform.config import read_config
 from ctaod_platform.stages.trials import result_file
-from support import planned, run_without_ray
+from support import planned, run_without_ray, tiny_detector
 
 RUINOUS = "search={lr: [1e-4, 1e9]}", "method={tau1: 0, clip_norm: null}", "evenly_skip=[]"
 ORDER = "streams.0.domains=[brightness,contrast,clean]", "streams.0.severity=1"
@@ -72,6 +73,26 @@ def test_the_choice_is_the_best_on_validation_even_if_it_is_the_worst_reported(s
         own.search.finish(trial.id, result)
         reported += [trial.varied["lr"]] if (trial.stream, trial.method) == ("noisy", "align-skip") else []
     assert reported == [2]
+
+
+def test_other_renderings_of_the_reported_frames_are_no_other_images(study, paper_data):
+    def stream(name, images):
+        return f"{{name: {name}, dataset: '{paper_data}/kitti', domains: [{{name: wet, images: {images}}}]}}"
+
+    own = study(f"streams=[{stream('fog', 'fog/fog_30')}]", f"validation={stream('rain', 'rain/200mm')}")
+    assert run_without_ray(own)[0]["selection"] == "other-corruptions"
+
+
+def test_each_detector_gets_its_own_setting(study, workspace, tmp_path):
+    (other := tmp_path / "other.safetensors").write_bytes(detector_bytes(tiny_detector()))
+    fog = "dataset: coco, domains: fog"
+    streams = f"streams=[{{name: a, {fog}}}, {{name: b, {fog}, detector: '{other}'}}]"
+    own = study(streams, "methods=[{method: norm, search: {prior: [1, 2]}}]", job="benchmark_adaptation")
+    while trial := own.search.take():
+        best = {"validation-a": 1, "validation-b": 2}.get(trial.stream)
+        own.search.finish(trial.id, {"metrics": {"mAP": float(trial.varied.get("prior") == best)}})
+    reported = {each.stream: each.varied for each in own.search.trials.values() if each.method == "norm"}
+    assert (reported["a"], reported["b"]) == ({"prior": 1}, {"prior": 2})
 
 
 def test_a_ruined_trial_is_flagged_and_not_recommended(study):

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from pydantic import PositiveFloat
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from ctaod_core.adaptation.activations import ACTIVATIONS, ActivationSettings, ActivationStatistics, tap_norms
 from ctaod_core.adaptation.method import Context, Method, Step
@@ -41,6 +42,10 @@ class ActMad(Method):
         self._source = [moments.nan_to_num().to(device) for moments in source.moments]
         self.trained = unfrozen(self.detector.backbone)
         self._taps, layers = tap_norms(self.detector.backbone, self.settings, source.grid, self._layer_loss)
+        # The loss ends in the backbone, so the heads need no graph.
+        self.detector.backbone.register_forward_hook(
+            lambda module, inputs, maps: tree_map_only(Tensor, lambda each: each.detach(), maps)
+        )
         if layers != len(source.moments):
             raise InputError("these activations were collected with another detector or other `layers`")
         self.optimizer = ClippedSgd(self.trained.parameters(), self.settings, context.batch_size)

@@ -77,7 +77,10 @@ def execute(arguments: argparse.Namespace) -> Outcome:
         "resources": {"compile": options.compile},
     }
     store = Store(arguments.store)
-    plan = Plan(parse_settings(StudySpec, study, ""), store, device)
+    spec = parse_settings(StudySpec, study, "")
+    if any(domain.dataset for domain in spec.streams[0].domains):
+        raise InputError(f"--domains {arguments.domains} has its own images, not --target's; run it in a job")
+    plan = Plan(spec, store, device)
     (trial,) = plan.trials(arguments.method, values, seeds=[options.seed])
 
     if arguments.output:

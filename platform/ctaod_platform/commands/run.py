@@ -19,7 +19,8 @@ def execute(arguments: argparse.Namespace) -> Outcome:
     job = JOBS[arguments.job.removesuffix(".py")]()
     values = study_config(arguments.config) if arguments.config else job.default_config()
     origin = " with ".join(filter(None, [str(arguments.config or ""), "--set" if arguments.set else ""]))
-    spec = parse_settings(job.spec_type, apply_overrides(values, arguments.set), origin)
+    values = _with_named_detectors(apply_overrides(values, arguments.set), Path())
+    spec = parse_settings(job.spec_type, values, origin)
 
     _require_lasting(arguments.store or os.environ.get("CTAOD_STORE"))
     store = Store(arguments.store, read_only=arguments.dry_run)
@@ -37,13 +38,19 @@ def study_config(path: Path) -> dict[str, Any]:
         "name": "".join(letter if letter.isalnum() else "-" for letter in path.stem).strip("-"),
         **read_config(path),
     }
+    return _with_named_detectors(values, path.parent)
+
+
+def _with_named_detectors(values: dict[str, Any], folder: Path) -> dict[str, Any]:
     streams = [
         each for key in ("streams", "validation") if isinstance(values.get(key), list) for each in values[key]
     ]
     for holder in (values, *streams):
         detector = holder.get("detector") if isinstance(holder, dict) else None
         if isinstance(detector, str) and detector.lower().endswith((".yaml", ".yml")):
-            holder["detector"] = read_config(path.parent / detector).get("detector")
+            holder["detector"] = read_config(folder / detector).get("detector")
+            if holder["detector"] is None:
+                raise InputError(f"{folder / detector}: this config has no `detector` to take")
     return values
 
 

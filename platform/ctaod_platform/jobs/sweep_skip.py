@@ -52,6 +52,12 @@ class SweepSkipSpec(SelectingSpec):
         for name, axis in self.search.items():
             if isinstance(axis, Range) and self.sampler == "grid":
                 raise ValueError(f"search.{name}: a grid needs a list of values; for a range set sampler=tpe")
+            if (
+                isinstance(axis, Range)
+                and name in _SEARCHABLE
+                and not _number_types(_SEARCHABLE[name].annotation)
+            ):
+                raise ValueError(f"search.{name}: only numbers have a range, so list the values")
             if isinstance(axis, Range) and name in _DECIDE_STATISTICS:
                 raise ValueError(
                     f"search.{name}: each value needs its own source statistics, so list the values"
@@ -87,7 +93,7 @@ class _Sweep:
         self._baselines = list(baselines.values())
         deciding = spec.model_dump(mode="json", include={"method", "search", "sampler", "seeds", "prune"})
         self._key = study_key("sweep_skip", plan, deciding, self._selection.validation)
-        integers = {name for name in spec.search if _takes_integers(_SEARCHABLE[name].annotation)}
+        integers = {name for name in spec.search if int in _number_types(_SEARCHABLE[name].annotation)}
         budget = None if spec.sampler == "grid" else spec.points
         self._points = Points(spec.search, integers, budget, plan.store, f"studies/{self._key}/points.json")
         self._chosen: Point | None = None
@@ -145,5 +151,7 @@ class _Sweep:
         return {"recommended": recommended, "selection": self._selection.rule}
 
 
-def _takes_integers(annotation: Any) -> bool:
-    return annotation is int or any(_takes_integers(inner) for inner in get_args(annotation))
+def _number_types(annotation: Any) -> set[type]:
+    return (
+        {annotation} if annotation in (int, float) else set().union(*map(_number_types, get_args(annotation)))
+    )

@@ -16,7 +16,7 @@ BEHAVIOUR_VERSIONS = {
     "model": 1,
     "statistics": 1,
     "trial": 1,
-    "gain": 1,
+    "draws": 1,
     "study": 1,
 }
 

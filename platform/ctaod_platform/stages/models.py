@@ -27,7 +27,6 @@ class SourceModel:
     parts: frozenset[Part]
     backbone: str  # of a Faster R-CNN; else empty
     given: WeightsSpec | None  # None: trained into the store
-    synthetic: bool = False
 
     @property
     def file(self) -> str:
@@ -86,7 +85,6 @@ def plan_training(recipe: Recipe, datasets: Datasets) -> Training:
     data = [(dataset_key(dataset), spec.repeat) for dataset, spec in zip(own, recipe.datasets, strict=True)]
     key = stage_key("model", data, start, recipe.model.plain(), recipe.training.plain())
     name = f"faster-rcnn-{recipe.model.backbone}"
-    synthetic = any(dataset.synthetic for dataset in own)
     return Training(
         SourceModel(
             key,
@@ -96,7 +94,6 @@ def plan_training(recipe: Recipe, datasets: Datasets) -> Training:
             parts_of(backbone),
             recipe.model.backbone,
             None,
-            synthetic,
         ),
         recipe,
         own,

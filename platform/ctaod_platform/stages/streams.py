@@ -56,6 +56,16 @@ class Stream:
                 found[digest].add(corruption)
         return found
 
+    @property
+    def frames(self) -> set[tuple[str, str]]:
+        """What its images show, whichever rendering of them it has: annotations and id."""
+        return {
+            # Synthetic scenes are named by their split first, and then by their conditions.
+            (dataset.name.partition(",")[0] if dataset.synthetic else dataset.name, image)
+            for dataset in {domain.dataset for domain in self.domains}
+            for image in dataset.table["id"].to_pylist()
+        }
+
     def description(self) -> dict[str, Any]:
         """For reports, and for people who filter runs."""
         severities = sorted({domain.severity for domain in self.domains if domain.severity})
@@ -63,6 +73,7 @@ class Stream:
             "data": "synthetic" if self.synthetic else "real",
             "domains": ",".join(dict.fromkeys(domain.column for domain in self.domains)),
             "dataset": ",".join(dict.fromkeys(domain.dataset.name for domain in self.domains)),
+            "format": ",".join(sorted({domain.dataset.format for domain in self.domains})),
             "images": self.images,
             "severity": ",".join(map(str, severities)) or "none",
             "metric": self.metric,
