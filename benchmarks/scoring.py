@@ -40,7 +40,7 @@ def timed(work: Callable[[], Any], repeats: int = 3) -> tuple[float, Any]:
 
 def command(*arguments: object) -> Any:
     line = [sys.executable, "-m", "ctaod_platform", "score", *map(str, arguments), "--json"]
-    return json.loads(subprocess.run(line, check=True, stdout=subprocess.PIPE).stdout)
+    return json.loads(subprocess.run(line, check=True, capture_output=True).stdout)
 
 
 def rival(loader: str, evaluator: str, truth: Path, found: Path) -> list[float]:

@@ -13,6 +13,6 @@ streams:
       - clean
 search:
   tau1: [30, inf]
-  tau2: [1.5, 4]
+  tau2: [1.5]
 evenly_skip: [2, 5]
 validation: oracle
