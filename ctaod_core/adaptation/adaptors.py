@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ctaod_core.adaptation.parts import RESNET_BLOCKS, Part
+from ctaod_core.errors import InputError
 from ctaod_core.settings import Settings
 
 
@@ -69,6 +70,8 @@ def attach_adaptors(backbone: nn.Module, settings: AdaptorSettings, seed: int) -
     for block in Part.BLOCKS.within(backbone):
         attach = _attach_to_resnet if isinstance(block, RESNET_BLOCKS) else _attach_to_transformer
         adaptors.append(attach(block, settings, generator))
+    if not adaptors:
+        raise InputError(f"this backbone has no {Part.BLOCKS} to put adaptors on")
     return adaptors.to(next(backbone.parameters()).device)
 
 

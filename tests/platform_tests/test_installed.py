@@ -11,7 +11,8 @@ import pytest
 from support import ROOT, SMALL_SYNTHETIC_SWEEP, quiet_environment, run
 
 
-@pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_the_sweep_runs_from_an_installation(origin, tmp_path):
     source, environment = tmp_path / "source", tmp_path / "environment"
     shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "__pycache__"))

@@ -96,7 +96,7 @@ def test_the_ablation_tables(results):
 
 
 @pytest.mark.parametrize(
-    ("name", "streams"), [pytest.param("figures3to5_skipping", 2, marks=pytest.mark.slow), ("all_streams", 4)]
+    ("name", "streams"), [("figures3to5_skipping", 2), pytest.param("all_streams", 4, marks=pytest.mark.slow)]
 )
 def test_a_sweep_writes_the_figures_data(results, name, streams):
     summary, _ = results(name)

@@ -152,6 +152,7 @@ def test_a_dead_tracking_server_loses_nothing_and_mlflow_is_rebuilt_from_the_sto
     assert len(mlflow_runs(tmp_path / "store")[1]) == 11
 
 
+@pytest.mark.slow
 def test_failed_trials_give_status_one_and_spare_the_others(workspace, tmp_path):
     arguments = ["--config", workspace / "sweep.yaml", "--store", tmp_path / "store"]
     too_few = "method={gap: first-20, source_images: 12}"
