@@ -210,7 +210,7 @@ def test_the_default_sweep(tmp_path):
     shares = sorted(
         trial["metrics"]["update_share"]
         for trial in result["trials"]
-        if (trial["params"]["method"], trial["params"]["stream"]) == ("align-skip", "synthetic-discrete")
+        if (trial["params"]["method"], trial["params"]["stream"]) == ("align-skip", "synthetic-validation")
     )
     assert result["synthetic"] and len(shares) >= 12
     assert shares[0] < 0.05 and shares[-1] > 0.9 and any(0.2 < share < 0.7 for share in shares)

@@ -74,6 +74,7 @@ class SweepSkip(Job):
         return {
             **synthetic_study("sweep-skip-synthetic", validation=True),
             "search": {"tau1": [1.1, 100, 300, "inf"], "tau2": [1.05, 4, 20]},
+            "report": "chosen",
         }
 
     def plan(self, spec: SweepSkipSpec, store: Store, device: DeviceName) -> Study:
