@@ -69,7 +69,9 @@ def test_a_killed_job_continues_from_its_checkpoint(tmp_path):
     arguments = config(tmp_path, 150, training_workers=2, checkpoint_steps=20)
     command = [sys.executable, ROOT / "jobs/train_source.py", *arguments]
     with subprocess.Popen(command, env=quiet_environment(tmp_path / "home")) as job:
-        while len(list(tmp_path.glob("store/scratch/train-*/checkpoint_*/state.pt"))) < 2:
+        # A checkpoint counts once Ray's controller has listed it, which is after the worker has written it.
+        snapshot = "store/scratch/train-*/checkpoint_manager_snapshot.json"
+        while not any("checkpoint_dir_name" in path.read_text() for path in tmp_path.glob(snapshot)):
             assert job.poll() is None
             time.sleep(0.05)
         for process in [psutil.Process(job.pid), *psutil.Process(job.pid).children(recursive=True)]:
