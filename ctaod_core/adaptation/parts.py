@@ -36,11 +36,10 @@ def parts_of(backbone: nn.Module) -> frozenset[Part]:
 
 def wrap(
     backbone: nn.Module, modules: Iterable[nn.Module], wrapper: Callable[[nn.Module], nn.Module]
-) -> nn.ModuleList:
-    """Puts `wrapper(module)` in each module's place, and returns the wrappers in the same order."""
+) -> None:
+    """Puts `wrapper(module)` in each module's place."""
     wrappers = {module: wrapper(module) for module in modules}
     for parent in set(backbone.modules()):
         for name, child in list(parent.named_children()):
             if child in wrappers:
                 setattr(parent, name, wrappers[child])
-    return nn.ModuleList(wrappers.values())

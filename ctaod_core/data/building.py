@@ -15,6 +15,11 @@ Box = Sequence[float]
 Record = dict[str, Any]
 
 
+def id_text(value: Any) -> str:
+    """7, 7.0 and "7" are one id."""
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
 def from_xywh(values: Iterable[Any]) -> Box:
     numbers = [float(value) for value in values]
     if len(numbers) != 4:

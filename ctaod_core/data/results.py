@@ -11,6 +11,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from ctaod_core.data.building import id_text
 from ctaod_core.data.class_maps import scored_classes
 from ctaod_core.data.class_maps.coco_names import COCO_CLASSES, COCO_IDS
 from ctaod_core.data.dataset import Dataset
@@ -49,10 +50,6 @@ def class_numbers(name: str, truth: Dataset) -> Mapping[str, str]:
     return dict(zip(map(str, COCO_IDS if name == "coco91" else range(len(classes))), classes, strict=True))
 
 
-def _text(value: Any) -> str:
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
-
-
 def _rows_by_name(truth: Dataset, by_position: bool) -> dict[str, int]:
     """An image goes by its id; and, where that is unambiguous, by its file's name, stem or number."""
     ids = truth.table["id"].to_pylist()
@@ -88,7 +85,7 @@ def read_results(
     numbers = {}
 
     def row_of(value: Any) -> int:
-        name = _text(value)
+        name = id_text(value)
         if (row := rows.get(name, rows.get(PureWindowsPath(name).name))) is None:
             raise ValueError(
                 f"its image_id {name} is not an image of {truth.name}, whose first is "
@@ -97,7 +94,7 @@ def read_results(
         return row
 
     def label_of(value: Any) -> int:
-        name = _text(value)
+        name = id_text(value)
         if name not in categories and not (isinstance(value, str) and not name.lstrip("-").isdecimal()):
             raise ValueError(
                 f"its category_id {name} is not among {', '.join(list(categories)[:12])}"
@@ -125,7 +122,7 @@ def _read_entries(path: Path) -> tuple[list[_Entry], dict[str, tuple[int, int]]]
     if suffix_of(path.name) == ".odgt":
         document, sizes = _from_odgt(path)
     else:
-        # Ten times as fast as building dictionaries, for the usual file. The rest of this function takes
+        # Faster than building dictionaries, for the usual file. The rest of this function takes
         # any other, and names the record at fault.
         with suppress(msgspec.DecodeError, ValueError, RecursionError):
             return msgspec.json.decode(read_bytes(path), type=list[_Entry], strict=False), {}

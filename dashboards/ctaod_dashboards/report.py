@@ -15,7 +15,7 @@ from ctaod_dashboards.stream_tables import (
     row_setting,
 )
 from ctaod_dashboards.tables import domain_table, percent, table
-from ctaod_dashboards.tradeoff import Trial, group_settings, pareto_front, setting_label
+from ctaod_dashboards.tradeoff import Trial, group_settings, pareto_front, setting_label, trial_label
 
 SYNTHETIC_NOTE = "The data is synthetic: these scores say nothing about real images."
 _SELECTION_NOTES = {
@@ -76,8 +76,7 @@ def _stream_section(stream: Mapping[str, Any], summary: Summary) -> Iterator[str
 
 
 def _troubles(trial: Trial) -> Iterator[str]:
-    label = f"{setting_label(trial['params']['method'], trial['varied'])} on {trial['params']['stream']}"
-    label += f", seed {trial['params']['seed']}" if trial["params"]["seed"] else ""
+    label = trial_label(trial)
     if "error" in trial:
         yield f"- {label} failed: `{' '.join(trial['error'].replace('`', chr(39)).split())}`"
     for cause in filter(None, (trial.get("pruned"), *trial.get("warnings", ()))):

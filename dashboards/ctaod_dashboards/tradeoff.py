@@ -31,6 +31,12 @@ def setting_label(method: str, varied: Mapping[str, Any]) -> str:
     return " ".join([method, *values])
 
 
+def trial_label(trial: Trial) -> str:
+    params = trial["params"]
+    label = f"{setting_label(params['method'], trial['varied'])} on {params['stream']}"
+    return f"{label}, seed {params['seed']}" if params["seed"] else label
+
+
 def group_settings(trials: Sequence[Trial]) -> list[Setting]:
     """A setting with a failed trial is left out: its mean would cover other streams than the rest."""
     groups = defaultdict(list)

@@ -34,7 +34,7 @@ class Row:
 
 class _Choice(NamedTuple):
     point: Point
-    score: float | None = None  # where it was chosen
+    score: float = 0.0  # where it was chosen, if there was a choice
 
 
 class Comparison:
@@ -92,7 +92,7 @@ class Comparison:
             if all((row, stream) in self._choices for stream in streams):
                 trials[row] = [trial for stream in streams for trial in self._chosen_trials(row, stream)]
                 if search.all_finished(trials[row]):
-                    scores[row] = fmean(self._choices[row, stream].score or 0 for stream in streams)
+                    scores[row] = fmean(self._choices[row, stream].score for stream in streams)
         if not scores:
             return None
         best = min(
@@ -137,7 +137,7 @@ class Comparison:
                     if search.all_finished(trials := self._trials(row, point, self._selection.judges(stream)))
                 ]
                 if options:
-                    self._choices[row, stream] = max(options, key=lambda option: option.score or 0)
+                    self._choices[row, stream] = max(options, key=lambda option: option.score)
         yield reported()
 
     def _outcome(self, trials: Sequence[Trial], search: Search) -> Summary:

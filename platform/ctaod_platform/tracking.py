@@ -16,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 
 from ctaod_core.errors import InputError
-from ctaod_dashboards.tradeoff import setting_label
+from ctaod_dashboards.tradeoff import trial_label
 from ctaod_platform.console import note
 from ctaod_platform.store import Store, data_directory
 
@@ -162,9 +162,7 @@ class Tracker(AbstractContextManager["Tracker"]):
             if earlier.status == _RUN_STATUS[row["status"]] != "FAILED":
                 return
             self._client.delete_run(earlier.run_id)
-        params = row["params"]
-        name = f"{setting_label(params['method'], row['varied'])} on {params['stream']}"
-        name += f", seed {params['seed']}" if params["seed"] else ""
+        params, name = row["params"], trial_label(row)
         own = {"mlflow.parentRunId": self._parent, "ctaod.trial": row["id"], **tags, **row.get("run", {})}
         finished = row["status"] == "finished"
         own |= {key: row[key] for key in ("status", "error", "pruned") if key in row}

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from ctaod_core.data.building import Record, build_dataset, from_xywh, object_record
+from ctaod_core.data.building import Record, build_dataset, from_xywh, id_text, object_record
 from ctaod_core.data.dataset import Dataset
 from ctaod_core.data.files import read_json, reading, stem_of
 from ctaod_core.data.formats import FORMATS, Format, Request
@@ -42,8 +42,8 @@ class Coco(Format):
         path, document = request.annotations, read_json(request.annotations)
         if not isinstance(document, dict):
             raise ValueError("COCO annotations are one JSON object; a list is usually a file of detections")
-        categories = sorted(document["categories"], key=lambda category: _id(category["id"]).zfill(20))
-        names = {_id(category["id"]): str(category["name"]) for category in categories}
+        categories = sorted(document["categories"], key=lambda category: id_text(category["id"]).zfill(20))
+        names = {id_text(category["id"]): str(category["name"]) for category in categories}
         if len(names) < len(categories):
             raise ValueError("two categories have the same id")
 
@@ -54,7 +54,9 @@ class Coco(Format):
             with reading(path, f"images[{position}]"):
                 name = image.get("im_name") or image["file_name"]
                 size = {side: int(float(image[side])) for side in ("width", "height") if image.get(side)}
-                rows.append({"id": _id(image["id"]), "objects": [], **size, **self.image_row(name, finder)})
+                rows.append(
+                    {"id": id_text(image["id"]), "objects": [], **size, **self.image_row(name, finder)}
+                )
                 if origins.setdefault(rows[-1]["path"], name) != name:
                     raise ValueError(
                         f"'{name}' and '{origins[rows[-1]['path']]}' would be the same file here"
@@ -63,17 +65,13 @@ class Coco(Format):
         by_id = {row["id"]: row for row in rows}
         for position, annotation in enumerate(document["annotations"]):
             with reading(path, f"annotations[{position}]"):
-                image_id, category_id = _id(annotation["image_id"]), _id(annotation["category_id"])
+                image_id, category_id = id_text(annotation["image_id"]), id_text(annotation["category_id"])
                 if image_id not in by_id:
                     raise ValueError(f"its image_id {image_id} is not among the images")
                 if category_id not in names:
                     raise ValueError(f"its category_id {category_id} is not among the categories")
                 by_id[image_id]["objects"].append(_object(annotation, names[category_id]))
         return build_dataset(path, rows, names.values(), category_ids=names)
-
-
-def _id(value: Any) -> str:
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
 def _object(annotation: dict[str, Any], label: str) -> Record:

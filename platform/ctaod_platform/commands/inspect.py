@@ -26,19 +26,22 @@ def execute(arguments: argparse.Namespace) -> Outcome:
         if arguments.split
         else read_all(arguments.path, **options)
     )
-    parts = [{"path": dataset.name, **counts([dataset])} for dataset in datasets]
     found = {
         "format": datasets[0].format,
-        **(
-            counts(datasets)
-            if len(parts) > 1
-            else {key: value for key, value in parts[0].items() if key != "path"}
-        ),
+        **counts(datasets),
         "labelled": datasets[0].labelled,
         "category_ids": {
             number: name for dataset in datasets for number, name in dataset.category_ids.items()
         },
-        "splits": [{key: part[key] for key in ("path", "images", "boxes", "ignored")} for part in parts],
+        "splits": [
+            {
+                "path": each.name,
+                "images": len(each),
+                "boxes": len(each.objects.label),
+                "ignored": int(each.objects.ignore.sum()),
+            }
+            for each in datasets
+        ],
         "problems": [
             each
             for dataset in datasets
