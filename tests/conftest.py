@@ -1,5 +1,6 @@
 import json
 import os
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -28,6 +29,14 @@ settings.load_profile("quick")
 @pytest.fixture(scope="session", autouse=True)
 def _never_the_users_store(tmp_path_factory):
     os.environ["CTAOD_STORE"] = str(tmp_path_factory.mktemp("default-store"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _never_the_users_ray_folder():
+    """`ray start` leaves its address in Ray's folder, and later commands try it even if that head is gone."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:  # short: it holds sockets
+        os.environ["RAY_TMPDIR"] = folder
+        yield
 
 
 @pytest.fixture(scope="session")

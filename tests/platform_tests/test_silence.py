@@ -75,7 +75,7 @@ def test_the_head_and_the_ui_are_silent(tmp_path, quiet_variables):
         timeout 120 bash -c "until : 2>/dev/null >/dev/tcp/127.0.0.1/$port; do sleep 1; done"
     done
     sleep 8
-    ray job submit -- python -c pass
+    ray job submit --address http://127.0.0.1:8265 -- python -c pass
     """
     assert_silent(*traced([script, "-", tmp_path], tmp_path, quiet_variables))
 
