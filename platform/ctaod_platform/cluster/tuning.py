@@ -3,19 +3,19 @@
 import io
 import os
 import time
-import traceback
 import uuid
 from collections.abc import Mapping
 from contextlib import redirect_stdout
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import ray
 import torch
-from ray import tune
+from ray import cloudpickle, tune
 
-from ctaod_core.errors import InputError
 from ctaod_platform.cluster.connection import Cluster
+from ctaod_platform.cluster.fresh_process import failure_in_fresh_process, failure_of
 from ctaod_platform.console import note, progress
 from ctaod_platform.search import Search
 from ctaod_platform.stages.streams import Stream
@@ -77,7 +77,6 @@ class _Work:
 
 def _run_on_worker(config: dict[str, Any], store: Store, threads: int) -> None:
     work: _Work = config["work"]
-    torch.set_num_threads(threads)
     images, last_report, cause = 0, time.monotonic(), ""
 
     def advance(count: int) -> None:
@@ -87,12 +86,14 @@ def _run_on_worker(config: dict[str, Any], store: Store, threads: int) -> None:
             tune.report({"images": images, "error": ""})
             last_report = time.monotonic()
 
-    try:
-        if not stored_result(store, work.trial):  # another job may share the store
-            run_trial(work.trial, ray.get(work.stream), store, advance)
-    except Exception as error:  # One trial's failure ends neither the sweep nor this actor.
-        traceback.print_exc()
-        cause = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
+    if not stored_result(store, work.trial):  # another job may share the store
+        run = partial(run_trial, work.trial, ray.get(work.stream), store)
+        # One trial's failure ends neither the sweep nor this actor. A GPU counts its own peak, and keeps
+        # its context and kernels for the next trial.
+        if work.trial.device == "cuda":
+            cause = failure_of(run, threads, advance)
+        else:
+            cause = failure_in_fresh_process(cloudpickle.dumps(run), threads, advance)
     tune.report({"images": images, "error": cause})
     if cause and torch.cuda.is_initialized():
         # Raises after a fault that has spoilt the CUDA context; Tune then drops the actor.

@@ -1,0 +1,51 @@
+"""Running work in a process of its own, so that its resident memory owes nothing to earlier work.
+
+A long-lived process keeps oneDNN's kernels for every shape that it has met, and a fragmented heap.
+"""
+
+import multiprocessing
+import pickle
+import traceback
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+
+import torch
+
+from ctaod_core.errors import InputError
+from ctaod_core.progress import Advance
+
+# Imported once by the fork server, so that a new process is ready in milliseconds.
+_PRELOADED = ["ctaod_platform.stages.trials"]
+
+
+def failure_of(work: Callable[[Advance], object], threads: int, advance: Advance) -> str:
+    """Does the work, and returns why it failed, or nothing."""
+    torch.set_num_threads(threads)
+    try:
+        work(advance)
+    except Exception as error:
+        traceback.print_exc()
+        return str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
+    return ""
+
+
+def failure_in_fresh_process(pickled_work: bytes, threads: int, advance: Advance) -> str:
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(_PRELOADED)
+    receiver, sender = context.Pipe(duplex=False)
+    process = context.Process(target=_serve, args=(pickled_work, threads, sender))
+    process.start()
+    sender.close()
+    try:
+        while isinstance(message := receiver.recv(), int):
+            advance(message)
+        return str(message)
+    except EOFError:
+        return "its process was killed, perhaps for lack of memory"
+    finally:
+        receiver.close()  # work that is still running then ends at its next report
+        process.join()
+
+
+def _serve(pickled_work: bytes, threads: int, sender: Connection) -> None:
+    sender.send(failure_of(pickle.loads(pickled_work), threads, sender.send))
