@@ -15,6 +15,7 @@ from ctaod_core.data.batching import pad_images, pad_targets
 from ctaod_core.data.images import decode
 from ctaod_core.data.scenes import SceneSettings, generate_scenes
 from ctaod_core.detectors.faster_rcnn import FasterRcnn, FasterRcnnSettings
+from ctaod_core.detectors.retinanet import RetinaNet, RetinaNetSettings
 from ctaod_core.runtime import Runtime
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -50,6 +51,12 @@ def scenes(images, **settings):
 def tiny_detector(backbone="resnet-mini", **changes):
     torch.manual_seed(0)
     return FasterRcnn(FasterRcnnSettings(**{**TINY_MODEL, "backbone": backbone, **changes}), CLASSES)
+
+
+def tiny_retinanet(**changes):
+    torch.manual_seed(0)
+    values = {**RetinaNetSettings.known(TINY_MODEL), "tower_convs": 1, "candidates": 64, **changes}
+    return RetinaNet(RetinaNetSettings(**values), CLASSES)
 
 
 def tiny_stock_detr(labels=CLASSES):
@@ -142,17 +149,22 @@ def run_job(job, *arguments, home, status=0, timeout=600, **environment):
 
 
 def run_without_ray(study, train=None):
-    """Builds a study's stages in this process. `train` gives the detector for a recipe."""
+    """Builds a study's stages in this process. `train` gives a recipe's detector, in place of training."""
     from ctaod_core.detectors.checkpoints import detector_bytes
+    from ctaod_platform.stages.fitting import Fitting
     from ctaod_platform.stages.trials import run_trial
     from ctaod_platform.study import summarise
 
     plan, store = study.plan, study.plan.store
-    for training in plan.missing_trainings():
-        store.write(training.model.file, detector_bytes(train(training.recipe)))
-    for stage in (*plan.missing_shards(), *plan.missing_statistics()):
-        stage.build(store)
     while trial := study.search.take():
+        for training in plan.missing_trainings():
+            if train:
+                store.write(training.model.file, detector_bytes(train(training.recipe)))
+            else:
+                list((fitting := Fitting(training, FP32)).steps())
+                fitting.write(store)
+        for stage in (*plan.missing_shards(), *plan.missing_statistics()):
+            stage.build(store)
         study.search.finish(trial.id, run_trial(trial, plan.streams[trial.stream], store))
     return summarise(study)
 

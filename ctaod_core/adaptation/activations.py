@@ -51,9 +51,10 @@ class ActivationStatistics:
 
 class _TappedNorm(nn.Module):
     def __init__(
-        self, norm: nn.Module, number: int, taps: Taps, grid: tuple[int, int], measure: Measure
+        self, norm: nn.Module, number: int, taps: Taps, grid: tuple[int, int], measure: Measure, prefix: int
     ) -> None:
         super().__init__()
+        self._prefix = prefix
         self.norm, self._number, self._taps, self._grid, self._measure = norm, number, taps, grid, measure
 
     def forward(self, inputs: Tensor) -> Tensor:
@@ -61,6 +62,7 @@ class _TappedNorm(nn.Module):
         if (images := self._taps.images) is None:
             return output
         cells = (output if isinstance(self.norm, nn.LayerNorm) else output.permute(0, 2, 3, 1)).flatten(1, -2)
+        cells = cells[:, self._prefix :]
         batch, count, channels = cells.shape
         stride = stride_of(count, images)
         own = -(-images.sizes // stride)  # (B, 2) cells of each image
@@ -85,7 +87,9 @@ def tap_norms(
     in_blocks = {child for block in Part.BLOCKS.within(backbone) for child in block.children()}
     norms = [norm for norm in Part.NORMS.within(backbone) if norm in in_blocks]
     norms, taps = norms[len(norms) // 2 :] if settings.layers == "later" else norms, Taps()
-    wrap(backbone, norms, lambda norm: _TappedNorm(norm, norms.index(norm), taps, grid, measure))
+    # A ViT's class and register tokens lie nowhere in the image.
+    prefix = max(getattr(module, "num_prefix_tokens", 0) for module in backbone.modules())
+    wrap(backbone, norms, lambda norm: _TappedNorm(norm, norms.index(norm), taps, grid, measure, prefix))
     return taps, len(norms)
 
 

@@ -4,6 +4,7 @@ Shapes: B images, N box slots, R regions, K classes, D region feature size, C ch
 Coordinates are xyxy in pixels of the resized image.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -22,6 +23,12 @@ class Images(NamedTuple):
         rows = torch.arange(height, device=self.sizes.device) * stride < self.sizes[:, :1]
         columns = torch.arange(width, device=self.sizes.device) * stride < self.sizes[:, 1:]
         return rows[:, None, :, None] & columns[:, None, None, :]
+
+    def feature_maps(self, levels: Sequence[Tensor], strides: Sequence[int]) -> list["FeatureMap"]:
+        return [
+            FeatureMap(level, self.mask(level.shape[2], level.shape[3], stride))
+            for level, stride in zip(levels, strides, strict=True)
+        ]
 
     def extent(self) -> Tensor:
         """(B, 4): width, height, width, height."""
@@ -61,13 +68,29 @@ class FeatureMap(NamedTuple):
 
 
 class Regions(NamedTuple):
-    """Proposals of a two-stage detector, or queries of a DETR."""
+    """Proposals of a two-stage detector, top anchors of a one-stage one, or queries of a DETR."""
 
     xyxy: Tensor  # (B, R, 4), without gradient
     features: Tensor  # (B, R, D)
     probabilities: Tensor  # (B, R, K + 1) fp32, background last, without gradient
     regression: Tensor  # (B, R, ...) what the detector needs to turn a region into a final box
     valid: Tensor  # (B, R) bool
+
+
+class TrainingRegions(NamedTuple):
+    """The proposals that a second stage learns from, and what it should say of each."""
+
+    xyxy: Tensor  # (B, R, 4)
+    shares: Tensor  # (B, R) of the image's loss; 0 in empty slots
+    positive: Tensor  # (B, R) bool
+    target: Tensor  # (B, R) the slot of a positive region's object
+    labels: Tensor  # (B, R), with K for background
+    offsets: Tensor  # (B, R, 4)
+
+
+class SecondStage(NamedTuple):
+    regions: TrainingRegions
+    grids: Tensor  # (B, R, G, G, C): the RoI features
 
 
 class DetectorOutput(NamedTuple):
@@ -77,3 +100,9 @@ class DetectorOutput(NamedTuple):
     regions: Regions
     region_losses: dict[str, Tensor]  # each (B, R); summing over R gives an image's loss
     image_losses: dict[str, Tensor]  # each (B,): losses that belong to no region
+    second_stage: SecondStage | None = None  # of a proposal-based detector, with targets
+
+    def mean_losses(self) -> dict[str, Tensor]:
+        """Each loss as a scalar: the mean over the images."""
+        per_image = {name: losses.sum(1) for name, losses in self.region_losses.items()} | self.image_losses
+        return {name: losses.mean() for name, losses in per_image.items()}

@@ -1,10 +1,9 @@
-"""timm backbones with four stages, and the feature pyramid over them."""
+"""timm backbones that give four feature maps."""
 
-from collections.abc import Sequence
-from typing import Any
+from abc import ABC, abstractmethod
+from typing import Any, cast
 
 import timm
-import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -13,12 +12,16 @@ from ctaod_core.hub import hub_folder
 
 STAGE_STRIDES = (4, 8, 16, 32)
 PYRAMID_STRIDES = (*STAGE_STRIDES, 64)
+_VIT_STRIDE = 16
 
 # Short names for timm models. The `mini` ones train from scratch on a CPU in a minute or two.
 BACKBONES: dict[str, tuple[str, dict[str, Any]]] = {
     "resnet18": ("resnet18.a1_in1k", {}),
     "resnet50": ("resnet50.a1_in1k", {}),
     "swin-t": ("swin_tiny_patch4_window7_224.ms_in1k", {}),
+    "dinov2-s": ("vit_small_patch14_dinov2.lvd142m", {}),
+    "dinov2-b": ("vit_base_patch14_dinov2.lvd142m", {}),
+    "dinov2-l": ("vit_large_patch14_dinov2.lvd142m", {}),
     "resnet-mini": ("resnet18", {"layers": (1, 1, 1, 1), "channels": (32, 48, 64, 96), "stem_width": 16}),
     "swin-mini": (
         "swin_tiny_patch4_window7_224",
@@ -30,6 +33,7 @@ BACKBONES: dict[str, tuple[str, dict[str, Any]]] = {
             "mlp_ratio": 2,
         },
     ),
+    "vit-mini": ("vit_small_patch14_dinov2", {"embed_dim": 48, "depth": 4, "num_heads": 2, "img_size": 112}),
 }
 
 
@@ -44,37 +48,53 @@ def timm_model(name: str) -> tuple[str, dict[str, Any]]:
 
 
 def pretrained_file(name: str) -> str:
-    """The backbone's ImageNet weights, downloaded if need be."""
+    """The backbone's pretrained weights, downloaded if need be."""
     model, options = timm_model(name)
     try:
         repository = None if options else getattr(timm.get_pretrained_cfg(model), "hf_hub_id", None)
     except RuntimeError as error:
         raise InputError(f"backbone '{name}': {error}") from error
     if not repository:
-        raise InputError(f"backbone '{name}' has no ImageNet weights; set pretrained=false")
+        raise InputError(f"backbone '{name}' has no pretrained weights; set pretrained=false")
     return str(hub_folder(f"timm/{model}" if repository == "timm/" else repository) / "model.safetensors")
 
 
-class Backbone(nn.Module):
-    def __init__(self, name: str, *, pretrained: bool) -> None:
+class Backbone(nn.Module, ABC):
+    """Maps normalised pixels to four feature maps."""
+
+    body: Any
+    channels: list[int]
+    strides: tuple[int, ...]
+
+    @abstractmethod
+    def before_stage(self, stage: int) -> list[nn.Module | nn.Parameter]:
+        """The stem, and the stages before this one, counted from 0."""
+
+    def freeze_stages(self, count: int) -> None:
+        """Counted as in detectron2: 1 freezes the stem, 2 the first stage too, and 5 everything."""
+        if count > len(STAGE_STRIDES):
+            self.body.requires_grad_(False)
+        elif count:
+            for part in self.before_stage(count - 1):
+                part.requires_grad_(False)
+
+
+class StagedBackbone(Backbone):
+    strides = STAGE_STRIDES
+
+    def __init__(self, name: str, model: str, options: dict[str, Any]) -> None:
         super().__init__()
-        model, options = timm_model(name)
         self.channels_last_output = model.startswith("swin_")
         if self.channels_last_output:
             # Any input size, shifted windows in the last stage too, and no randomness.
             options = {**options, "strict_img_size": False, "always_partition": True, "drop_path_rate": 0.0}
-        if pretrained:
-            options = {**options, "pretrained_cfg_overlay": {"file": pretrained_file(name)}}
         try:
-            body: Any = timm.create_model(
-                model, pretrained=pretrained, features_only=True, out_indices=(-4, -3, -2, -1), **options
-            )
+            self.body = timm.create_model(model, features_only=True, out_indices=(-4, -3, -2, -1), **options)
         except (RuntimeError, IndexError, AssertionError) as error:
             raise InputError(f"backbone '{name}' gives no four feature maps: {error}") from error
-        self.body: Any = body
-        if tuple(body.feature_info.reduction()) != STAGE_STRIDES:
+        if tuple(self.body.feature_info.reduction()) != STAGE_STRIDES:
             raise InputError(f"backbone '{name}' has no stages of strides {STAGE_STRIDES}")
-        self.channels: list[int] = body.feature_info.channels()
+        self.channels = self.body.feature_info.channels()
         # A Transformer's residual stream grows with depth, so each of its outputs is normalised.
         self.norms = nn.ModuleList(
             nn.LayerNorm(width) for width in self.channels if self.channels_last_output
@@ -86,40 +106,52 @@ class Backbone(nn.Module):
             return [norm(stage).permute(0, 3, 1, 2) for norm, stage in zip(self.norms, stages, strict=True)]
         return stages
 
-    def freeze_stages(self, count: int) -> None:
-        """Counted as in detectron2: 1 freezes the stem, 2 the first stage too, and so on up to 4."""
-        if count == 0:
-            return
-        first_trained = self.body.feature_info.module_name()[count - 1]
-        for name, child in self.body.named_children():
-            if name in (first_trained, first_trained.replace(".", "_")):
-                return
-            child.requires_grad_(False)
-        raise InputError("this backbone's stages cannot be frozen one by one; set frozen_stages=0")
+    def stage(self, number: int) -> nn.Module:
+        name, children = self.body.feature_info.module_name()[number], dict(self.body.named_children())
+        if (stage := children.get(name.replace(".", "_"))) is None:
+            raise InputError("this backbone's stages cannot be frozen or perturbed one by one")
+        return cast(nn.Module, stage)
+
+    def before_stage(self, stage: int) -> list[nn.Module | nn.Parameter]:
+        children = list(self.body.children())
+        return children[: children.index(self.stage(stage))]
 
 
-def conv_block(in_channels: int, out_channels: int, kernel: int, *, norm: bool) -> nn.Sequential:
-    conv = nn.Conv2d(in_channels, out_channels, kernel, padding=kernel // 2, bias=not norm)
-    nn.init.kaiming_uniform_(conv.weight, a=1)
-    if conv.bias is not None:
-        nn.init.zeros_(conv.bias)
-    return nn.Sequential(conv, nn.BatchNorm2d(out_channels)) if norm else nn.Sequential(conv)
+class VitBackbone(Backbone):
+    """A plain Vision Transformer, read after each quarter of its blocks.
 
+    Images are scaled so that a patch covers 16 of their pixels; DINOv2's patches have 14.
+    """
 
-class FeaturePyramid(nn.Module):
-    """P2 to P6 (Lin et al., arXiv 1612.03144)."""
+    strides = (_VIT_STRIDE, _VIT_STRIDE, _VIT_STRIDE, 2 * _VIT_STRIDE)
 
-    def __init__(self, in_channels: Sequence[int], channels: int, *, norm: bool) -> None:
+    def __init__(self, model: str, options: dict[str, Any]) -> None:
         super().__init__()
-        self.lateral = nn.ModuleList(conv_block(width, channels, 1, norm=norm) for width in in_channels)
-        self.output = nn.ModuleList(conv_block(channels, channels, 3, norm=norm) for _ in in_channels)
+        self.body = timm.create_model(model, num_classes=0, dynamic_img_size=True, **options)
+        self.channels = [self.body.embed_dim] * 4
+        self._ends = [len(self.body.blocks) * quarter // 4 for quarter in range(5)]
 
-    def forward(self, stages: list[Tensor]) -> list[Tensor]:
-        merged = [self.lateral[-1](stages[-1])]
-        for level in reversed(range(len(stages) - 1)):
-            # Autocast on CUDA would upsample in fp32 and so widen every map below.
-            with torch.autocast(stages[0].device.type, enabled=False):
-                coarser = functional.interpolate(merged[0], scale_factor=2.0)
-            merged.insert(0, self.lateral[level](stages[level]) + coarser)
-        levels = [output(level) for output, level in zip(self.output, merged, strict=True)]
-        return [*levels, levels[-1][:, :, ::2, ::2]]
+    def forward(self, pixels: Tensor) -> list[Tensor]:
+        patch = self.body.patch_embed.patch_size[0]
+        if patch != _VIT_STRIDE:
+            size = [side // _VIT_STRIDE * patch for side in pixels.shape[2:]]
+            pixels = functional.interpolate(pixels, size, mode="bilinear")
+        *finer, last = self.body.forward_intermediates(
+            pixels, [end - 1 for end in self._ends[1:]], norm=True, intermediates_only=True
+        )
+        return [*finer, functional.avg_pool2d(last, 2)]
+
+    def before_stage(self, stage: int) -> list[nn.Module | nn.Parameter]:
+        return [
+            *self.body.parameters(recurse=False),
+            self.body.patch_embed,
+            *self.body.blocks[: self._ends[stage]],
+        ]
+
+
+def build_backbone(name: str, *, pretrained: bool) -> Backbone:
+    model, options = timm_model(name)
+    if pretrained:
+        options = {**options, "pretrained": True, "pretrained_cfg_overlay": {"file": pretrained_file(name)}}
+    is_vit = timm.models.is_model_in_modules(model, ["vision_transformer"])
+    return VitBackbone(model, options) if is_vit else StagedBackbone(name, model, options)

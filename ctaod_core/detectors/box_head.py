@@ -1,31 +1,23 @@
 """The second stage: from pooled regions to features, classes and final boxes."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ctaod_core.data.records import Detections, Images, Regions, Targets
+from ctaod_core.data.records import Detections, Images, Regions, Targets, TrainingRegions
 from ctaod_core.detectors import boxes
-from ctaod_core.detectors.backbones import conv_block
 from ctaod_core.detectors.nms import survivors
 from ctaod_core.detectors.precision import Float32Linear
+from ctaod_core.detectors.pyramid import conv_block
+from ctaod_core.detectors.pyramid_detector import PyramidSettings
 from ctaod_core.detectors.roi_align import GRID
-from ctaod_core.detectors.sampling import Sample, assign, draw
+from ctaod_core.detectors.sampling import assign, draw
 
 _OFFSET_WEIGHTS = (10.0, 5.0)
 _MIN_SIDE = 1e-2
 # Region-class pairs that enter NMS. More pairs than this above the score threshold change the result only
 # if fewer than `max_detections` of the best survive.
 _MAX_CANDIDATES = 4096
-
-
-class TrainingRegions(NamedTuple):
-    xyxy: Tensor  # (B, R, 4)
-    sample: Sample
-    labels: Tensor  # (B, R), with K for background
-    offsets: Tensor  # (B, R, 4)
 
 
 class BoxHead(nn.Module):
@@ -66,31 +58,41 @@ def sample_regions(
     regions, target = boxes.pick(candidates, sample.chosen), boxes.pick(assignment.target, sample.chosen)
     labels = torch.where(sample.positive, boxes.pick(targets.labels, target), classes)
     offsets = boxes.encode(boxes.pick(targets.xyxy, target), regions, _OFFSET_WEIGHTS)
-    return TrainingRegions(regions, sample, labels, offsets)
+    return TrainingRegions(regions, sample.shares(), sample.positive, target, labels, offsets)
 
 
-def box_losses(logits: Tensor, offsets: Tensor, regions: TrainingRegions) -> dict[str, Tensor]:
-    """Each (B, R)."""
+def box_losses(
+    logits: Tensor, offsets: Tensor, regions: TrainingRegions, *, binary: bool = False
+) -> dict[str, Tensor]:
+    """Each (B, R). With `binary`, each class and the background are told from the rest on their own."""
     own_class = regions.labels.clamp(max=offsets.shape[2] - 1)[..., None, None]
     own_offsets = offsets.take_along_dim(own_class, 2)[:, :, 0]
-    classification = functional.cross_entropy(logits.transpose(1, 2), regions.labels, reduction="none")
+    if binary:
+        is_class = (regions.labels[..., None] == torch.arange(logits.shape[2], device=logits.device)).float()
+        classification = functional.binary_cross_entropy_with_logits(logits, is_class, reduction="none").sum(
+            -1
+        )
+    else:
+        classification = functional.cross_entropy(logits.transpose(1, 2), regions.labels, reduction="none")
     regression = functional.smooth_l1_loss(own_offsets, regions.offsets, beta=1 / 9, reduction="none").sum(-1)
-    shares = regions.sample.shares()
-    return {"class": classification * shares, "box": regression * regions.sample.positive * shares}
+    return {"class": classification * regions.shares, "box": regression * regions.positive * regions.shares}
 
 
 @torch.no_grad()
 def final_boxes(
-    images: Images, regions: Regions, score_threshold: float, nms_threshold: float, max_detections: int
+    images: Images,
+    regions: Regions,
+    settings: PyramidSettings,
+    offset_weights: tuple[float, float] = _OFFSET_WEIGHTS,
 ) -> Detections:
     classes = regions.regression.shape[2]
     pair_scores = (regions.probabilities[..., :-1] * regions.valid[..., None]).flatten(1)  # (B, R * K)
     scores, pair = pair_scores.topk(min(_MAX_CANDIDATES, pair_scores.shape[1]))
     labels = pair % classes
     offsets = boxes.pick(regions.regression.flatten(1, 2), pair)
-    moved = boxes.decode(offsets, boxes.pick(regions.xyxy, pair // classes), _OFFSET_WEIGHTS)
+    moved = boxes.decode(offsets, boxes.pick(regions.xyxy, pair // classes), offset_weights)
     xyxy = boxes.clip(moved, images.extent())
-    usable = (scores > score_threshold) & (boxes.sides(xyxy) >= _MIN_SIDE).all(-1)
-    keep = survivors(xyxy, labels, usable, nms_threshold)
-    scores, best = torch.where(keep, scores, -1).topk(min(max_detections, scores.shape[1]))
+    usable = (scores > settings.score_threshold) & (boxes.sides(xyxy) >= _MIN_SIDE).all(-1)
+    keep = survivors(xyxy, labels, usable, settings.nms_threshold)
+    scores, best = torch.where(keep, scores, -1).topk(min(settings.max_detections, scores.shape[1]))
     return Detections(boxes.pick(xyxy, best), boxes.pick(labels, best), scores.clamp(min=0), scores >= 0)

@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from ctaod_core.detectors.faster_rcnn import FasterRcnn, FasterRcnnSettings
+from ctaod_core.detectors.pyramid_detector import PyramidDetector, build_detector, settings_type_of
 from ctaod_core.errors import InputError
 from ctaod_core.settings import parse_settings
 
@@ -22,10 +22,9 @@ _CONVERT_PICKLE = (
 )
 
 
-def detector_bytes(detector: FasterRcnn) -> bytes:
+def detector_bytes(detector: PyramidDetector) -> bytes:
     header = {
         "version": FORMAT_VERSION,
-        "architecture": "faster-rcnn",
         "settings": detector.settings.plain(),
         "classes": detector.classes,
     }
@@ -66,16 +65,17 @@ def read_torch_file(path: Path) -> Mapping[str, Tensor]:
     return state
 
 
-def restore_detector(weights: Mapping[str, Tensor], header_text: str, origin: str) -> FasterRcnn:
+def restore_detector(weights: Mapping[str, Tensor], header_text: str, origin: str) -> PyramidDetector:
     header = json.loads(header_text)
     if header["version"] > FORMAT_VERSION:
         raise InputError(f"{origin}: written by a newer ctaod (format {header['version']}); upgrade ctaod")
-    detector = FasterRcnn(parse_settings(FasterRcnnSettings, header["settings"], origin), header["classes"])
+    settings = parse_settings(settings_type_of(header["settings"]), header["settings"], origin)
+    detector = build_detector(settings, header["classes"])
     load_strictly(detector, weights, origin)
     return detector
 
 
-def load_strictly(detector: FasterRcnn, weights: Mapping[str, Tensor], origin: str) -> None:
+def load_strictly(detector: PyramidDetector, weights: Mapping[str, Tensor], origin: str) -> None:
     """Every weight must be present, used, finite and of the right shape."""
     expected, given = (
         {name: tensor for name, tensor in state.items() if not name.endswith("num_batches_tracked")}

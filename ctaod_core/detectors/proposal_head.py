@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from ctaod_core.data.records import Images, Targets
 from ctaod_core.detectors import boxes
+from ctaod_core.detectors.anchors import cell_anchors, centred_inside, per_anchor, tiled
 from ctaod_core.detectors.backbones import PYRAMID_STRIDES
 from ctaod_core.detectors.nms import survivors
 from ctaod_core.detectors.sampling import assign, draw
@@ -48,9 +49,7 @@ class ProposalHead(nn.Module):
             if isinstance(layer, nn.Conv2d) and layer.bias is not None:
                 nn.init.normal_(layer.weight, std=0.01)
                 nn.init.zeros_(layer.bias)
-        tall = torch.tensor(aspect_ratios).sqrt()
-        half = torch.tensor(sizes)[:, None, None] * torch.stack([1 / tall, tall], -1) / 2
-        corners = torch.cat([-half, half], -1)  # (levels, ratios, 4)
+        corners = cell_anchors(sizes, aspect_ratios)
         self.register_buffer("cell_anchors", corners if exact_anchors else corners.round(), persistent=False)
 
     def forward(self, levels: Sequence[Tensor], images: Images) -> AnchorPredictions:
@@ -58,19 +57,15 @@ class ProposalHead(nn.Module):
         for number, level in enumerate(levels):
             for conv in self.convs:
                 level = functional.relu(conv(level), inplace=True)
-            batch, _, height, width = level.shape
+            height, width = level.shape[2:]
             if self.exact_anchors:
                 down = across = PYRAMID_STRIDES[number]
             else:
                 # Whole pixels from the padded size, as torchvision's weights expect: P6 is not always 64.
                 down, across = images.pixels.shape[2] // height, images.pixels.shape[3] // width
-            rows = torch.arange(height, device=level.device) * down
-            columns = torch.arange(width, device=level.device) * across
-            y, x = torch.meshgrid(rows, columns, indexing="ij")
-            anchors = torch.stack([x, y, x, y], -1)[:, :, None] + self.cell_anchors[number]
-            predictions.anchors.append(anchors.reshape(-1, 4))
-            predictions.logits.append(self.objectness(level).permute(0, 2, 3, 1).reshape(batch, -1))
-            predictions.offsets.append(self.offsets(level).permute(0, 2, 3, 1).reshape(batch, -1, 4))
+            predictions.anchors.append(tiled(self.cell_anchors[number], level, down, across))
+            predictions.logits.append(per_anchor(self.objectness(level), 1)[..., 0])
+            predictions.offsets.append(per_anchor(self.offsets(level), 4))
         return predictions
 
 
@@ -98,7 +93,7 @@ def propose(predictions: AnchorPredictions, images: Images, count: int) -> tuple
 def proposal_losses(predictions: AnchorPredictions, images: Images, targets: Targets) -> dict[str, Tensor]:
     """Each (B,). Anchors centred on padding are not used."""
     anchors = torch.cat(predictions.anchors)
-    inside = (boxes.to_centres(anchors)[None, :, :2] < images.extent()[:, None, :2]).all(-1)
+    inside = centred_inside(anchors, images)
     assignment = assign(anchors[None], inside, targets, low=0.3, high=0.7, rescue=True)
     sample = draw(assignment, targets.seeds, _ANCHORS_PER_IMAGE, positive_share=0.5)
 

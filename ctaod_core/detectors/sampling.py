@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ctaod_core.data.records import Targets
 from ctaod_core.detectors.boxes import area, intersection, iou
+from ctaod_core.seeded import uniform
 
 _IGNORED_SHARE = 0.5  # a candidate with more of its area in an ignore region is not background
 
@@ -46,18 +47,9 @@ def assign(
 def draw(assignment: Assignment, seeds: Tensor, size: int, positive_share: float) -> Sample:
     """Up to `size` candidates per image, at most `positive_share` of them positive."""
     count = assignment.positive.shape[1]
-    noise = _uniform(seeds, count)
+    noise = uniform(seeds, count)
     drawn, index = torch.where(assignment.positive, noise, -1).topk(min(int(size * positive_share), count))
     positive = torch.zeros_like(assignment.positive).scatter(1, index, drawn >= 0)
     priority = torch.where(positive, noise + 2, torch.where(assignment.negative, noise, -1))
     drawn, index = priority.topk(min(size, count))
     return Sample(index, drawn >= 2, drawn >= 0)
-
-
-def _uniform(seeds: Tensor, count: int) -> Tensor:
-    """(B, count) in [0, 1), from an integer hash of seed and position rather than a generator's state."""
-    low_bits = 2**32 - 1
-    state = (seeds[:, None] + torch.arange(count, device=seeds.device) * 0x61C88647) & low_bits
-    for _ in range(2):
-        state = ((state ^ (state >> 16)) * 0x45D9F3B) & low_bits
-    return ((state ^ (state >> 16)) >> 8).float() / 2**24

@@ -1,1 +1,1 @@
-"""Training objectives."""
+"""Training for domains that no source shows: RAPT, and the other objectives."""

@@ -3,7 +3,7 @@
 So a resumed run continues exactly, and any number of workers sees the same global batch.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -19,6 +19,8 @@ from ctaod_core.training.settings import TrainingSettings
 
 _CROPS_ON_AN_OBJECT = 0.8  # the other crops fall anywhere, so that sky and road are seen too
 _MIN_SHARE_KEPT = 0.4  # an object that a crop cuts down to less becomes an ignore region
+
+Augment = Callable[[Image.Image, np.random.Generator], Image.Image]
 
 
 class _View(NamedTuple):
@@ -36,35 +38,50 @@ class TrainingBatches:
     def __init__(
         self, datasets: Sequence[Dataset], repeats: Sequence[int], settings: TrainingSettings, short_side: int
     ) -> None:
-        """`datasets` are indexed and share their classes. An epoch holds each one `repeats` times."""
+        """`datasets` are indexed and share their classes. An epoch holds each one `repeats` times.
+
+        With equal sampling the datasets take turns, each `repeats` times, through epochs of their own.
+        """
         self._datasets = datasets
         self._settings = settings
         self._short_sides = settings.short_sides or (short_side, short_side)
-        self._epoch = [
-            (number, row)
-            for number, (dataset, repeat) in enumerate(zip(datasets, repeats, strict=True))
-            for row in list(range(len(dataset))) * repeat
-        ]
-        self._order = lru_cache(maxsize=2)(self._shuffle)
+        turns = [number for number, repeat in enumerate(repeats) for _ in range(repeat)]
+        images = [[(number, row) for row in range(len(dataset))] for number, dataset in enumerate(datasets)]
+        # Samples come from the pools in turn. Each pool is shuffled anew whenever it has been used up.
+        self._pools, self._turns = images, turns
+        if settings.sampling == "proportional":
+            self._pools, self._turns = [[image for number in turns for image in images[number]]], [0]
+        self._order = lru_cache(maxsize=2 * len(self._pools))(self._shuffle)
 
     def batch(
-        self, step: int, rank: int = 0, workers: int = 1, *, pinned: bool = False
+        self,
+        step: int,
+        rank: int = 0,
+        workers: int = 1,
+        *,
+        pinned: bool = False,
+        augment: Augment | None = None,
     ) -> tuple[Images, Targets]:
-        """This worker's share, padded to the size of the whole batch."""
+        """This worker's consecutive share, padded to the size of the whole batch."""
         size = self._settings.batch_size
         views = [self._plan(sample) for sample in range(step * size, (step + 1) * size)]
-        own = views[rank::workers]
+        own = views[rank * size // workers : (rank + 1) * size // workers]
         images = pad_images(
-            [_render(view) for view in own], canvas_for(view.size for view in views), pinned=pinned
+            [_render(view, augment) for view in own], canvas_for(view.size for view in views), pinned=pinned
         )
         return images, pad_targets([_objects_in(view) for view in own], [view.seed for view in own])
 
-    def _shuffle(self, epoch: int) -> NDArray[np.int64]:
-        return np.random.default_rng([self._settings.seed, 0, epoch]).permutation(len(self._epoch))
+    def _shuffle(self, pool: int, epoch: int) -> NDArray[np.int64]:
+        return np.random.default_rng([self._settings.seed, 0, epoch, pool]).permutation(
+            len(self._pools[pool])
+        )
 
     def _plan(self, sample: int) -> _View:
-        epoch, position = divmod(sample, len(self._epoch))
-        number, row = self._epoch[self._order(epoch)[position]]
+        rounds, turn = divmod(sample, len(self._turns))
+        pool = self._turns[turn]
+        earlier = rounds * self._turns.count(pool) + self._turns[:turn].count(pool)
+        epoch, position = divmod(earlier, len(self._pools[pool]))
+        number, row = self._pools[pool][self._order(pool, epoch)[position]]
         dataset = self._datasets[number]
         random = np.random.default_rng([self._settings.seed, 1, sample])
 
@@ -87,11 +104,12 @@ class TrainingBatches:
         )
 
 
-def _render(view: _View) -> Image.Image:
+def _render(view: _View, augment: Augment | None) -> Image.Image:
     image = view.dataset.image(view.row)
     left, top, right, bottom = view.window
     image = image.resize(view.size[::-1], Image.Resampling.BILINEAR, (left, top, right, bottom))
-    return ImageOps.mirror(image) if view.flip else image
+    image = ImageOps.mirror(image) if view.flip else image
+    return augment(image, np.random.default_rng(view.seed)) if augment else image
 
 
 def _objects_in(view: _View) -> Objects:

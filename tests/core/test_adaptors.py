@@ -2,12 +2,14 @@ import pytest
 import torch
 
 from ctaod_core.adaptation.adaptors import AdaptorSettings, attach_adaptors
-from ctaod_core.detectors.backbones import Backbone
+from ctaod_core.detectors.backbones import build_backbone
 from ctaod_core.errors import InputError
 
 
 def parameter_count(backbone, **settings):
-    adaptors = attach_adaptors(Backbone(backbone, pretrained=False), AdaptorSettings(**settings), seed=0)
+    adaptors = attach_adaptors(
+        build_backbone(backbone, pretrained=False), AdaptorSettings(**settings), seed=0
+    )
     return sum(parameter.numel() for parameter in adaptors.parameters())
 
 
@@ -29,7 +31,7 @@ def test_the_shapes_in_the_papers_text_are_reachable():
 )
 @torch.no_grad()
 def test_fresh_adaptors_change_nothing_and_each_one_can(backbone, settings):
-    stages, pixels = Backbone(backbone, pretrained=False).eval(), torch.randn(1, 3, 64, 96)
+    stages, pixels = build_backbone(backbone, pretrained=False).eval(), torch.randn(1, 3, 64, 96)
     before = stages(pixels)
     adaptors = attach_adaptors(stages, AdaptorSettings(**settings), seed=0)
     torch.testing.assert_close(stages(pixels), before, rtol=0, atol=0)
@@ -41,4 +43,4 @@ def test_fresh_adaptors_change_nothing_and_each_one_can(backbone, settings):
 
 def test_a_backbone_with_nothing_to_adapt_is_an_error():
     with pytest.raises(InputError, match=r"no timm ResNet, Swin or ViT blocks"):
-        attach_adaptors(Backbone("test_convnext", pretrained=False), AdaptorSettings(), seed=0)
+        attach_adaptors(build_backbone("test_convnext", pretrained=False), AdaptorSettings(), seed=0)

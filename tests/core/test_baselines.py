@@ -11,7 +11,7 @@ from ctaod_core.adaptation.parts import Part
 from ctaod_core.adaptation.trainable import TrainableSettings, make_trainable
 from ctaod_core.data.batching import pad_images
 from ctaod_core.data.records import Targets
-from ctaod_core.detectors.backbones import Backbone
+from ctaod_core.detectors.backbones import build_backbone
 from support import labelled_batch, method_for, scenes, tiny_detector
 
 FOG = scenes(12, weather="fog")
@@ -179,7 +179,7 @@ def test_augmentation_moves_nothing_and_spares_the_padding():
 )
 def test_what_is_trained_has_the_size_in_table_3(backbone, update, millions):
     """The paper's whole backbones count their adaptors too."""
-    model = Backbone(backbone, pretrained=False).requires_grad_(False)
+    model = build_backbone(backbone, pretrained=False).requires_grad_(False)
     trainable = make_trainable(model, TrainableSettings(update=update), 0)
     count = sum(each.numel() for each in model.parameters() if each.requires_grad)
     assert count == sum(each.numel() for each in trainable.parameters())

@@ -8,9 +8,8 @@ import torch
 from ctaod_core.adaptation.method import Context
 from ctaod_core.adaptation.methods.align import Align, AlignSettings
 from ctaod_core.compilation import CheckedCompile
-from ctaod_core.generalization.plain import PlainObjective
 from ctaod_core.runtime import Runtime
-from support import FP32, labelled_batch, method_for, scenes, tiny_detector
+from support import FP32, labelled_batch, method_for, scenes
 
 
 @pytest.fixture(autouse=True)
@@ -55,13 +54,6 @@ def test_a_baselines_step_is_captured_whole(name, trained, source, monkeypatch):
         images, _ = labelled_batch(scenes(8, weather="fog"), rows)
         torch.testing.assert_close(compiled.step(images), plain.step(images))
     assert compiled.is_compiled
-
-
-def test_the_training_step_is_one_graph():
-    objective, batch = PlainObjective(tiny_detector().train()), labelled_batch(scenes(2), [0, 1])
-    torch.testing.assert_close(
-        torch.compile(objective, backend="eager", fullgraph=True)(*batch), objective(*batch)
-    )
 
 
 def test_a_graph_for_a_later_shape_is_checked_too(monkeypatch):

@@ -9,12 +9,16 @@ from ctaod_core.detectors.loading import load_detector
 from ctaod_core.detectors.precision import frozen_copy
 from ctaod_core.errors import InputError
 from ctaod_core.runtime import Runtime
-from support import FP32, labelled_batch, scenes, tiny_detector, tiny_stock_detr
+from support import FP32, labelled_batch, scenes, tiny_detector, tiny_retinanet, tiny_stock_detr
 
 
-@pytest.fixture(params=["resnet-mini", "swin-mini", "detr"])
+@pytest.fixture(params=["resnet-mini", "swin-mini", "vit-mini", "retinanet", "detr"])
 def detector(request):
-    return Detr(tiny_stock_detr()) if request.param == "detr" else tiny_detector(request.param)
+    return Detr(tiny_stock_detr()) if request.param == "detr" else trainable(request.param)
+
+
+def trainable(kind):
+    return tiny_retinanet() if kind == "retinanet" else tiny_detector(kind)
 
 
 @pytest.fixture
@@ -38,7 +42,7 @@ def test_an_image_without_objects_gives_finite_gradients(detector, batch):
     images, targets = batch
     output = detector.train()(images, targets._replace(valid=targets.valid & False, xyxy=targets.xyxy * 0))
     total_loss(output).backward()
-    assert output.region_losses["box"].sum() == 0 < output.region_losses["class"].sum()
+    assert output.mean_losses()["box"] == 0 < output.mean_losses()["class"]
     assert all(
         parameter.grad.isfinite().all() for parameter in detector.parameters() if parameter.grad is not None
     )
@@ -51,8 +55,8 @@ def test_an_image_inside_one_ignore_region_gives_no_loss(detector, batch):
 
 
 def test_an_images_loss_does_not_depend_on_its_batch(detector, batch):
-    together = detector.train()(*batch).region_losses["class"][1].sum()
-    alone = detector(*labelled_batch(scenes(2), [1])).region_losses["class"].sum()
+    together = detector.train()(*batch).mean_losses()["class"]
+    alone = sum(detector(*labelled_batch(scenes(2), [row])).mean_losses()["class"] for row in (0, 1)) / 2
     torch.testing.assert_close(together, alone, rtol=1e-3, atol=0)
 
 
@@ -61,8 +65,8 @@ def test_padding_enters_no_pooled_mean(detector, batch):
     images, _ = batch
     images.sizes[0] = torch.tensor([64, 128])
     for feature_map in detector(images).feature_maps:
-        height, width = feature_map.values.shape[2:]
-        inside = feature_map.values[0, :, : height // 2, : width * 2 // 3]
+        stride = 128 // feature_map.values.shape[2]
+        inside = feature_map.values[0, :, : max(64 // stride, 1), : 128 // stride]
         torch.testing.assert_close(feature_map.pooled()[0], inside.mean((1, 2)), atol=1e-4, rtol=1e-4)
 
 
@@ -91,9 +95,9 @@ def test_inference_is_one_graph_of_fixed_shapes(detector, batch):
     )
 
 
-@pytest.mark.parametrize("backbone", ["resnet-mini", "swin-mini"])
-def test_a_saved_detector_loads_whole_and_a_cut_one_is_refused(backbone, tmp_path):
-    detector, path = tiny_detector(backbone), tmp_path / "model.safetensors"
+@pytest.mark.parametrize("kind", ["resnet-mini", "swin-mini", "vit-mini", "retinanet"])
+def test_a_saved_detector_loads_whole_and_a_cut_one_is_refused(kind, tmp_path):
+    detector, path = trainable(kind), tmp_path / "model.safetensors"
     path.write_bytes(detector_bytes(detector))
     loaded = load_detector(path)
     assert (loaded.classes, loaded.settings) == (detector.classes, detector.settings)
@@ -107,10 +111,10 @@ def test_a_saved_detector_loads_whole_and_a_cut_one_is_refused(backbone, tmp_pat
 def test_the_papers_backbones_start_from_their_imagenet_weights(backbone):
     import safetensors.torch
 
-    from ctaod_core.detectors.backbones import Backbone, pretrained_file
+    from ctaod_core.detectors.backbones import build_backbone, pretrained_file
 
     published = safetensors.torch.load_file(pretrained_file(backbone))
-    stages = Backbone(backbone, pretrained=True)
+    stages = build_backbone(backbone, pretrained=True)
     for name, weight in stages.body.named_parameters():
         assert torch.equal(weight, published[name.replace("layers_", "layers.")]), name
     assert [stage.shape[2:] for stage in stages(torch.zeros(1, 3, 96, 160))] == [
@@ -120,5 +124,24 @@ def test_the_papers_backbones_start_from_their_imagenet_weights(backbone):
         (3, 5),
     ]
     stages.freeze_stages(2)
-    trainable = [name for name, weight in stages.body.named_parameters() if weight.requires_grad]
-    assert trainable[0].startswith(("layer2", "layers_1"))
+    trained = [name for name, weight in stages.body.named_parameters() if weight.requires_grad]
+    assert trained[0].startswith(("layer2", "layers_1"))
+
+
+@torch.no_grad()
+def test_dinov2s_last_map_is_timms_own_tokens_on_a_grid_of_16_pixels():
+    import timm
+
+    from ctaod_core.detectors.backbones import build_backbone, pretrained_file
+
+    weights = {"file": pretrained_file("dinov2-s")}
+    stock = timm.create_model(
+        "vit_small_patch14_dinov2", True, pretrained_cfg_overlay=weights, dynamic_img_size=True
+    )
+    stages, pixels = build_backbone("dinov2-s", pretrained=True).eval(), torch.randn(1, 3, 64, 96)
+    tokens = stock.eval().forward_features(torch.nn.functional.interpolate(pixels, (56, 84), mode="bilinear"))
+    expected = tokens[0, 1:].view(2, 2, 3, 2, 384).mean((1, 3)).permute(2, 0, 1)
+    torch.testing.assert_close(stages(pixels)[-1][0], expected, atol=1e-4, rtol=1e-4)
+    stages.freeze_stages(3)
+    trained = [name for name, weight in stages.body.named_parameters() if weight.requires_grad]
+    assert trained[0].startswith("blocks.6.")

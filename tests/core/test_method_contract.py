@@ -16,7 +16,7 @@ from ctaod_core.data.streams import Segment
 from ctaod_core.detectors.detr import Detr
 from ctaod_core.errors import InputError
 from ctaod_core.runtime import Runtime
-from support import FP32, labelled_batch, method_for, scenes, tiny_detector, tiny_stock_detr
+from support import FP32, labelled_batch, method_for, scenes, tiny_detector, tiny_retinanet, tiny_stock_detr
 
 # A method, settings under which it acts at once, and the weights that may change.
 ADAPTING = {
@@ -47,7 +47,11 @@ def build(name, detector, statistics, runtime=FP32, seed=0, **settings):
 @pytest.mark.parametrize("variant", ADAPTING)
 @pytest.mark.parametrize(
     ("kind", "precision"),
-    [("resnet", "fp32"), ("swin", "fp32"), *((each, "bf16") for each in ("resnet", "swin", "detr"))],
+    [
+        ("resnet", "fp32"),
+        ("swin", "fp32"),
+        *((each, "bf16") for each in ("resnet", "swin", "vit", "retinanet", "detr")),
+    ],
 )
 def test_only_its_own_part_moves_and_predictions_come_first(
     variant, kind, precision, trained, source, batches
@@ -56,10 +60,12 @@ def test_only_its_own_part_moves_and_predictions_come_first(
     detector = {
         "resnet": lambda: trained,
         "swin": lambda: tiny_detector("swin-mini"),
+        "vit": lambda: tiny_detector("vit-mini"),
+        "retinanet": lambda: tiny_retinanet(score_threshold=0),
         "detr": lambda: Detr(tiny_stock_detr()),
     }[kind]()
     runtime, original = Runtime.select("cpu", precision), copy.deepcopy(detector.state_dict())
-    if kind == "swin" and name in ("norm", "dua"):
+    if kind in ("swin", "vit") and name in ("norm", "dua"):
         with pytest.raises(InputError, match="works on batch norms, and the backbone has none"):
             method_for(name, detector, source, runtime)
         return

@@ -15,6 +15,7 @@ from ctaod_core.data.building import build_dataset, object_record
 from ctaod_core.data.streams import Segment
 from ctaod_core.runtime import Runtime
 from ctaod_core.training.batches import TrainingBatches
+from ctaod_core.training.checkpoint_choice import CheckpointChoice
 from ctaod_core.training.loop import Trainer
 from ctaod_core.training.settings import TrainingSettings
 from support import FP32, TINY_TRAINING, scenes, tiny_detector
@@ -50,6 +51,47 @@ def test_training_repeats_from_its_seed_and_resumes_exactly(source):
     torch.testing.assert_close(finished(resumed), whole, rtol=0, atol=0)
     other = finished(trainer(source, seed=1))
     assert not torch.equal(other["box_head.classifier.weight"], whole["box_head.classifier.weight"])
+
+
+def test_equal_sampling_takes_turns_and_sees_a_whole_source_before_repeating_it():
+    def plain_images(shades):
+        rows = []
+        for shade in shades:
+            Image.new("RGB", (32, 32), (shade,) * 3).save(buffer := io.BytesIO(), "PNG")
+            rows.append(
+                {"id": str(shade), "encoded": buffer.getvalue(), "width": 32, "height": 32, "objects": []}
+            )
+        return build_dataset("plain", rows, ["a"])
+
+    sources = [plain_images(range(3)), plain_images(range(100, 130))]
+    batches = TrainingBatches(sources, [1, 1], TrainingSettings(batch_size=4, sampling="equal"), 32)
+    seen = torch.cat([batches.batch(step)[0].pixels[:, 0, 0, 0] for step in range(15)])
+    assert sorted(seen[1::2].tolist()) == list(range(100, 130))
+    assert seen[::2].view(10, 3).sort().values.tolist() == [[0, 1, 2]] * 10
+
+
+def test_the_papers_schedule_equals_torchs_multistep(source):
+    paper = TrainingSettings(preset="rapt-paper")
+    assert (paper.steps, paper.batch_size, paper.lr, paper.long_side) == (20 * 30_000, 16, 0.02, 1792)
+    short = {"steps": 20, "batch_size": 1, "warmup_steps": 0, "short_sides": (64, 64)}
+    settings = TrainingSettings(preset="rapt-paper", **short)
+    training = Trainer(tiny_detector(), TrainingBatches([source], [1], settings, 128), settings, FP32)
+    reference = torch.optim.SGD([torch.zeros(1)], 0.02)
+    schedule = torch.optim.lr_scheduler.MultiStepLR(reference, [14, 18])
+    for _ in training.steps():
+        assert training.state_dict()["optimizer"]["param_groups"][0]["lr"] == pytest.approx(
+            *schedule.get_last_lr()
+        )
+        reference.step()
+        schedule.step()
+
+
+def test_the_checkpoint_that_scores_best_is_kept(trained):
+    choice = CheckpointChoice([scenes(12, split="tuning")], FP32)
+    for step, detector in enumerate([tiny_detector(), trained, tiny_detector()]):
+        choice.consider(step, detector)
+    assert choice.step == 1
+    torch.testing.assert_close(choice.weights, dict(trained.state_dict()), rtol=0, atol=0)
 
 
 @given(st.integers(0, 10_000))

@@ -16,7 +16,6 @@ from ctaod_core.adaptation.optimizer import ClippedSgd, OptimizerSettings
 from ctaod_core.adaptation.trainable import unfrozen
 from ctaod_core.compilation import CheckedCompile
 from ctaod_core.data.records import Images, Targets
-from ctaod_core.generalization.plain import PlainObjective
 from ctaod_core.hashing import derive_seed
 
 
@@ -36,7 +35,6 @@ class MeanTeacher(Method):
 
     def build_state(self, context: Context) -> nn.Module:
         self.student = copy.deepcopy(self.detector)
-        self._objective = PlainObjective(self.student)
         self._trained: list[Tensor] = list(trained := unfrozen(self.student.backbone))
         self._teacher: list[Tensor] = list(self.detector.backbone.parameters())
         self.optimizer = ClippedSgd(trained.parameters(), self.settings, context.batch_size)
@@ -68,4 +66,4 @@ class MeanTeacher(Method):
 
     def _plain_loss(self, images: Images, labels: Targets) -> Tensor:
         with self.runtime.autocast():
-            return torch.stack(list(self._objective(images, labels).values())).sum()
+            return torch.stack(list(self.student(images, labels).mean_losses().values())).sum()

@@ -7,7 +7,8 @@ from numpy.random import Generator
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFilter
 
-from ctaod_core.data.scenes.street import HEIGHT, WIDTH, Street
+from ctaod_core.data.scenes.sprites import HEIGHT, WIDTH
+from ctaod_core.data.scenes.street import Street
 
 Weather = Literal["clear", "fog", "rain", "snow"]
 TimeOfDay = Literal["day", "dusk", "night"]
