@@ -214,14 +214,14 @@ def seq(path, images, gap=8):
     put(path, bytes(header) + b"".join(struct.pack("<I", len(j) + 4) + j + timestamp for j in jpegs))
 
 
-def caltech(root, frames, annotations="vbb"):
-    """One test video, whose every 30th frame is one of `frames`."""
+def caltech(root, frames, annotations="vbb", part="set06"):
+    """One video, whose every 30th frame is one of `frames`."""
     black = Image.new("RGB", frames[0].image.size)
-    seq(root / "set06/V000.seq", [image for frame in frames for image in [*[black] * 29, frame.image]], 16)
+    seq(root / f"{part}/V000.seq", [image for frame in frames for image in [*[black] * 29, frame.image]], 16)
     if annotations == "text":
         for number, frame in enumerate(frames):
             rows = [["person", *xywh(box), *[0] * 7] for box in frame.only("person")]
-            name = f"annotations/set06_V000_I{30 * number + 29:05d}.txt"
+            name = f"annotations/{part}_V000_I{30 * number + 29:05d}.txt"
             put(root / name, "% bbGt version=3\n" + lines(rows))
         return
     lists = np.empty((1, 30 * len(frames)), object)
@@ -232,7 +232,7 @@ def caltech(root, frames, annotations="vbb"):
         lists[0, number] = np.array(entries, kind) if entries else np.zeros((0, 0))
     video = {"nFrame": lists.size, "objLists": lists, "objLbl": np.array([["people", "person"]], object)}
     scipy.io.savemat(buffer := io.BytesIO(), {"A": video}, do_compression=True)
-    put(root / "annotations/set06/V000.vbb", buffer.getvalue())
+    put(root / f"annotations/{part}/V000.vbb", buffer.getvalue())
 
 
 def on_canvas(image, size, corner=(0, 0)):
@@ -241,46 +241,46 @@ def on_canvas(image, size, corner=(0, 0)):
     return canvas
 
 
-def citypersons(root, frames):
+def citypersons(root, frames, split="val", city="ulm"):
     for number, frame in enumerate(frames):
-        name = f"val/ulm/ulm_{number:06d}_000019"
+        name = f"{split}/{city}/{city}_{number:06d}_000019"
         put(root / f"leftImg8bit/{name}_leftImg8bit.png", on_canvas(frame.image, (2048, 1024)))
         objects = [{"label": "pedestrian", "bbox": xywh(b), "bboxVis": xywh(b)} for b in frame.only("person")]
         put(root / f"gtBboxCityPersons/{name}_gtBboxCityPersons.json", {"objects": objects})
 
 
-def ecp(root, frames):
+def ecp(root, frames, split="val", time="day"):
     for number, frame in enumerate(frames):
         children = [
             {"identity": "pedestrian", **dict(zip(("x0", "y0", "x1", "y1"), box, strict=True)), "tags": []}
             for box in frame.only("person")
         ]
         size = {"imagewidth": frame.image.width, "imageheight": frame.image.height}
-        name = f"val/roma/roma_{number:05d}"
-        put(root / f"day/labels/{name}.json", {"identity": "frame", **size, "children": children})
-        put(root / f"day/img/{name}.png", frame.image)
+        name = f"{split}/roma/roma_{number:05d}"
+        put(root / f"{time}/labels/{name}.json", {"identity": "frame", **size, "children": children})
+        put(root / f"{time}/img/{name}.png", frame.image)
 
 
-def crowdhuman(root, frames):
-    entries = []
+def crowdhuman(root, frames, split="val"):
+    entries, source = [], 273271 + (split == "train")
     for number, frame in enumerate(frames):
-        put(root / f"Images/273271,{number}.jpg", frame.image)
+        put(root / f"Images/{source},{number}.jpg", frame.image)
         boxes = [
             {"tag": "person", "fbox": xywh(box), "vbox": xywh(box), "head_attr": {"ignore": 1}}
             for box in frame.only("person")
         ]
-        entries.append([json.dumps({"ID": f"273271,{number}", "gtboxes": boxes})])
-    put(root / "annotation_val.odgt", lines(entries))
+        entries.append([json.dumps({"ID": f"{source},{number}", "gtboxes": boxes})])
+    put(root / f"annotation_{split}.odgt", lines(entries))
 
 
-def wider_pedestrian(root, frames):
+def wider_pedestrian(root, frames, split="val"):
     named = {f"sur{number:05d}.jpg": frame for number, frame in enumerate(frames)}
     for name, frame in named.items():
-        put(root / "val_data" / name, frame.image)
+        put(root / ("val_data" if split == "val" else "sur_train") / name, frame.image)
     rows = [[name, *(v for box in frame.only("person") for v in xywh(box))] for name, frame in named.items()]
-    put(root / "Annotations/val_bbox.txt", lines(row for row in rows if len(row) > 1))
-    put(root / "Annotations/val_list.txt", lines([name] for name in named))
-    put(root / "Annotations/val_ignore.txt", "")
+    put(root / f"Annotations/{split}_bbox.txt", lines(row for row in rows if len(row) > 1))
+    put(root / f"Annotations/{split}_list.txt", lines([name] for name in named))
+    put(root / f"Annotations/{split}_ignore.txt", "")
 
 
 def widerperson(root, frames):

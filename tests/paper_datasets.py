@@ -1,4 +1,6 @@
-"""The adaptation benchmarks in miniature, under one root, as the shipped configs expect them."""
+"""Both papers' benchmarks in miniature, under one root, as the shipped configs expect them."""
+
+import itertools
 
 import miniatures
 from ctaod_core.data.class_maps.coco_names import COCO_CLASSES, COCO_IDS
@@ -20,12 +22,31 @@ def with_rare(frames, classes):
     ]
 
 
+def _write_generalization(root):
+    """No two of them share a street."""
+    seeds = itertools.count(1)
+
+    def frames():
+        return miniatures.frames(3, seed=next(seeds), cars=4, pedestrians=5)
+
+    miniatures.sim10k(root / "sim10k", frames())
+    for split in ("train", "val"):
+        miniatures.bdd100k(root / "bdd100k", frames(), split)
+        miniatures.cityscapes(root / "cityscapes", frames()[:2], split)
+        miniatures.citypersons(root / "cityscapes", frames()[:2], split, "bonn")
+        miniatures.caltech(root / "caltech", frames(), "text", "set00" if split == "train" else "set06")
+        miniatures.crowdhuman(root / "crowdhuman", frames(), split)
+        miniatures.wider_pedestrian(root / "wider-pedestrian", frames(), split)
+        for time in ("day", "night"):
+            miniatures.ecp(root / "ecp", frames(), split, time)
+
+
 def write(root):
     train, val = miniatures.frames(12, split="train"), miniatures.frames(14)
     ids = dict(zip(COCO_CLASSES, COCO_IDS, strict=True))
     miniatures.coco(root / "coco", with_rare(train, COCO_CLASSES), "train", ids)
     miniatures.coco(root / "coco", val[:3], "val", ids)
-    miniatures.cityscapes(root / "cityscapes", val[:2])
+    _write_generalization(root)
     miniatures.acdc(root / "acdc", val[:8])
 
     miniatures.shift(root / "shift", with_rare(train, SHIFT_CLASSES), "train")

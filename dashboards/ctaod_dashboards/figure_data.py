@@ -1,6 +1,6 @@
 """The numbers behind the paper's Figures 3, 4 and 5, as tables for plotting."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,10 +13,10 @@ _SIGNALS = ("image_loss", "gap_ratio", "rise_ratio")
 
 
 def figure_tables(
-    trials: Sequence[Trial], steps_of: Callable[[str], pa.Table]
+    summary: Mapping[str, Any], steps_of: Callable[[str], pa.Table]
 ) -> Iterator[tuple[str, pa.Table]]:
     """Each file's name and table. Every text cell starts with a letter, a digit or an underscore."""
-    finished = [trial for trial in trials if trial["status"] == "finished"]
+    finished = [trial for trial in summary["trials"] if trial["status"] == "finished"]
     if not finished:
         return
     varied = dict.fromkeys(name for trial in finished for name in trial["varied"])

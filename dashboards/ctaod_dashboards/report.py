@@ -1,6 +1,6 @@
 """A study's report as Markdown, from its stored summary."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ctaod_dashboards.stream_tables import (
@@ -18,7 +18,8 @@ from ctaod_dashboards.tables import domain_table, percent, table
 from ctaod_dashboards.tradeoff import Trial, group_settings, pareto_front, setting_label, trial_label
 
 SYNTHETIC_NOTE = "The data is synthetic: these scores say nothing about real images."
-_SELECTION_NOTES = {
+SELECTION_NOTES = {
+    "held-out": "Settings and checkpoints were chosen on held-out source images, never on a target.",
     "validation": "Settings were chosen on validation streams that share no image with the reported.",
     "other-corruptions": "Settings were chosen on reported images, but under other corruptions.",
     "oracle": "Settings were chosen on reported data (oracle selection), so expect less on new data.",
@@ -30,20 +31,33 @@ def render_report(summary: Summary) -> str:
     parts = [f"# {summary['name']}", SYNTHETIC_NOTE * summary["synthetic"]]
     for stream in sorted(summary["streams"], key=lambda stream: stream["role"] == "reported"):
         parts += _stream_section(stream, summary)
-    if troubles := [line for trial in summary["trials"] for line in _troubles(trial)]:
-        parts += ["## Trials that failed, collapsed or were pruned", "\n".join(troubles)]
+    parts += troubles_section(summary["trials"])
     if summary["job"] == "sweep_skip":
         parts += _front(summary)
     if summary.get("recommended"):
-        parts += ["## Recommended", _recommendation(summary["recommended"], summary["job"])]
+        parts += ["## Recommended", recommendation(summary["recommended"], summary["job"])]
     if summary.get("recommended") or any(
         row["streams"] for row in summary.get("rows", ()) if row["name"] != "direct"
     ):
-        parts.append(_SELECTION_NOTES.get(summary["selection"], ""))
+        parts.append(SELECTION_NOTES.get(summary["selection"], ""))
     elif "selection" in summary and summary["selection"] != "fixed":
         parts.append("Nothing could be chosen: every candidate failed or was pruned.")
     parts.append(f"The model: {summary['model']}" if "model" in summary else "")
     return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def headline(summary: Summary) -> tuple[dict[str, float], dict[str, str]]:
+    """The recommendation, as metrics and tags."""
+    choice = summary.get("recommended") or {}
+    return (
+        {f"recommended/{name}": choice[name] for name in ("mAP", "fps", "update_share") if choice},
+        {f"recommended.{name}": str(value) for name, value in choice.get("varied", {}).items()},
+    )
+
+
+def troubles_section(trials: Sequence[Trial]) -> list[str]:
+    lines = [line for trial in trials for line in _troubles(trial)]
+    return ["## Trials that failed, collapsed or were pruned", "\n".join(lines)] if lines else []
 
 
 def _stream_section(stream: Mapping[str, Any], summary: Summary) -> Iterator[str]:
@@ -97,7 +111,7 @@ def _front(summary: Summary) -> list[str]:
     ]
 
 
-def _recommendation(choice: Mapping[str, Any], job: str) -> str:
+def recommendation(choice: Mapping[str, Any], job: str) -> str:
     thresholds = {name: choice[name] for name in ("tau1", "tau2") if name in choice}
     cheapest = (
         "updates least of the align-skip settings" if job == "sweep_skip" else "trains least of the rows"

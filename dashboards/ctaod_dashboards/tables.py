@@ -14,14 +14,14 @@ def printable(text: str) -> str:
     return "".join(letter if letter.isprintable() or letter == "\n" else " " for letter in text)
 
 
-def _cell(text: str) -> str:
-    """Class names come from users' files, and must steer neither Markdown nor the terminal."""
+def literal(text: str) -> str:
+    """Names come from users' files, and must steer neither Markdown nor the terminal."""
     return re.sub(r"([\\|<\[`])", r"\\\1", printable(text).replace("\n", " "))
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     """The first column is text, the others are numbers."""
-    header, *rows = ([_cell(text) for text in cells] for cells in (header, *rows))
+    header, *rows = ([literal(text) for text in cells] for cells in (header, *rows))
     widths = [max(3, *map(len, column)) for column in zip(header, *rows, strict=True)]
     rule = ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])]
 

@@ -33,7 +33,8 @@ def setting_label(method: str, varied: Mapping[str, Any]) -> str:
 
 def trial_label(trial: Trial) -> str:
     params = trial["params"]
-    label = f"{setting_label(params['method'], trial['varied'])} on {params['stream']}"
+    what, where = ("method", "stream") if "stream" in params else ("objective", "split")
+    label = f"{setting_label(params[what], trial['varied'])} on {params[where]}"
     return f"{label}, seed {params['seed']}" if params["seed"] else label
 
 

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 from ctaod_core.errors import InputError
 from ctaod_platform.console import note
 from ctaod_platform.gains import gain_over_direct
-from ctaod_platform.plan import Plan
+from ctaod_platform.plan import Plan, study_key
 from ctaod_platform.search import Search
 from ctaod_platform.selection import Selection
 from ctaod_platform.spaces import Point, grid
 from ctaod_platform.stages.trials import Trial
-from ctaod_platform.study import Study, Summary, study_key
+from ctaod_platform.study import Study, Summary
 from ctaod_platform.study_specs import SelectingSpec
 
 

@@ -13,12 +13,11 @@ from ctaod_core.settings import Settings, parse_settings
 from ctaod_platform.console import note
 from ctaod_platform.specs import DatasetSpec, Recipe, RunSettings, WeightsSpec
 from ctaod_platform.stages import stage_key
-from ctaod_platform.stages.datasets import Datasets
-from ctaod_platform.stages.models import SourceModel, Training, plan_given_model, plan_training
-from ctaod_platform.stages.shards import Shard
+from ctaod_platform.stages.models import SourceModel, plan_given_model
 from ctaod_platform.stages.statistics import Statistics
 from ctaod_platform.stages.streams import Stream, plan_stream
 from ctaod_platform.stages.trials import Trial
+from ctaod_platform.staging import Stages
 from ctaod_platform.store import Store
 from ctaod_platform.study_specs import StreamSpec, StudySpec
 
@@ -40,17 +39,14 @@ class Setup(NamedTuple):
     run: RunSettings
 
 
-class Plan:
+class Plan(Stages):
+    spec: StudySpec
+
     def __init__(self, spec: StudySpec, store: Store, device: DeviceName) -> None:
-        self.spec, self.store, self.device = spec, store, device
-        self.datasets = Datasets(store, spec.data_root)
+        super().__init__(spec, store, device)
         self.datasets.require(spec.all_datasets())
-        self.streams: dict[str, Stream] = {}
         self.setups: dict[str, Setup] = {}
-        self.shards: dict[str, Shard] = {}
-        self.trainings: dict[str, Training] = {}
-        self.statistics: dict[str, Statistics] = {}  # of the trials made so far
-        self._models: dict[str, SourceModel] = {}
+        self._given: dict[WeightsSpec, SourceModel] = {}
         self._samples: dict[object, tuple[Dataset, str]] = {}
         self.add_streams(spec.streams)
 
@@ -81,12 +77,12 @@ class Plan:
                     )
             self.streams[stream.name], self.setups[stream.name] = stream, setup
             self.shards |= {shard.name: shard for shard in shards}
-            for dataset in self.trainings[model.key].datasets if model.key in self.trainings else ():
-                _note_shared_images(dataset, "training", stream)
+            if training := self.trainings.get(model.key):
+                for dataset in (*training.datasets, *training.held_out):
+                    _note_shared_images(dataset, "training or held-out", stream)
 
-    @property
-    def synthetic(self) -> bool:
-        return any(stream.synthetic for stream in self.streams.values())
+    def describe(self, stream: str) -> dict[str, Any]:
+        return {**super().describe(stream), "backbone": self.setups[stream].model.backbone}
 
     def require_labels(self) -> None:
         """For studies that compare scores."""
@@ -111,8 +107,6 @@ class Plan:
         streams: Iterable[str] | None = None,
     ) -> list[Trial]:
         """One for each stream and seed. `varied` names the settings that the study changes."""
-        # FPS and memory are results too, and these decide them.
-        resources = self.spec.resources.model_dump(include={"compile", "cpus_per_trial", "gpus_per_trial"})
         trials = []
         for stream in self.streams if streams is None else streams:
             if reason := self.refusal(method, values, stream):
@@ -126,7 +120,7 @@ class Plan:
             )
             # A preset is only a way to write settings, so it is no part of a trial's identity.
             identity = {name: value for name, value in plain.items() if name != "preset"}
-            inputs = model.key, self.streams[stream].key, statistics, method, identity, self.device, resources
+            inputs = model.key, self.streams[stream].key, statistics, method, identity, *self.trial_conditions
             trials += [
                 Trial(
                     id=stage_key("trial", *inputs, seed),
@@ -145,23 +139,12 @@ class Plan:
             ]
         return trials
 
-    def missing_shards(self) -> list[Shard]:
-        return [shard for shard in self.shards.values() if not self.store.exists(shard.name)]
-
-    def missing_trainings(self) -> list[Training]:
-        return [each for each in self.trainings.values() if not self.store.exists(each.model.file)]
-
-    def missing_statistics(self) -> list[Statistics]:
-        return [stage for stage in self.statistics.values() if not self.store.exists(stage.name)]
-
     def _model(self, spec: Recipe | WeightsSpec) -> SourceModel:
-        if (text := spec.model_dump_json()) not in self._models:
-            if isinstance(spec, Recipe):
-                training = plan_training(spec, self.datasets)
-                self.trainings[training.model.key], self._models[text] = training, training.model
-            else:
-                self._models[text] = plan_given_model(spec)
-        return self._models[text]
+        if isinstance(spec, Recipe):
+            return self.trained_model(spec)
+        if spec not in self._given:
+            self._given[spec] = plan_given_model(spec)
+        return self._given[spec]
 
     def _statistics(self, method: str, settings: Settings, run: RunSettings, stream: str) -> str | None:
         if (kind := METHODS[method].statistics_kind) is None:
@@ -191,6 +174,14 @@ class Plan:
             self._samples[selection] = sample, dataset_key(sample)
             _note_shared_images(sample, "source", self.streams[stream])
         return self._samples[selection]
+
+
+def study_key(job: str, plan: Plan, *settings: Any) -> str:
+    streams = {
+        name: (plan.streams[name].key, setup.model.key, setup.run.plain())
+        for name, setup in plan.setups.items()
+    }
+    return stage_key("study", job, plan.spec.name, streams, sorted(plan.statistics), plan.device, *settings)
 
 
 def _note_shared_images(dataset: Dataset, role: str, stream: Stream) -> None:

@@ -12,23 +12,28 @@ from ctaod_platform.spaces import Point, Range, Space, grid
 from ctaod_platform.stages.trials import Result, Trial, status_of
 from ctaod_platform.store import Store
 
-_OBJECTIVES = ("mAP", "fps")
 _ASKS_PER_POINT = 20  # a small space runs out of new points
 
 
 class Points:
-    """An Optuna study that maximises mAP and FPS, each averaged over a point's streams and seeds.
+    """An Optuna study that maximises some metrics, each averaged over a point's streams and seeds.
 
     The store keeps the points proposed so far. A rerun replays them, finds their trials finished, and so
     rebuilds the study.
     """
 
     def __init__(
-        self, space: Space, integers: set[str], budget: int | None, store: Store, log_file: str
+        self,
+        space: Space,
+        integers: set[str],
+        budget: int | None,
+        store: Store,
+        log_file: str,
+        objectives: Sequence[str] = ("mAP", "fps"),
     ) -> None:
         """Without a `budget`, the whole grid. `integers` names the settings that take whole numbers."""
         optuna.logging.set_verbosity(optuna.logging.ERROR)
-        self._store, self._log_file = store, log_file
+        self._store, self._log_file, self._objectives = store, log_file, objectives
         known = (
             list(grid(space))
             if budget is None
@@ -45,7 +50,7 @@ class Points:
         self._distributions = {name: _distribution(axis, name in integers) for name, axis in space.items()}
         # A sampler that restarted from the same seed would propose its old points again.
         sampler = optuna.samplers.TPESampler(seed=len(known), constant_liar=True)
-        self.study = optuna.create_study(directions=["maximize"] * len(_OBJECTIVES), sampler=sampler)
+        self.study = optuna.create_study(directions=["maximize"] * len(objectives), sampler=sampler)
         self._replay = deque(known)
 
     def trials(self, trials_at: Callable[[Point], Sequence[Trial]], search: Search) -> Iterator[Trial]:
@@ -87,7 +92,7 @@ class Points:
             self.study.tell(proposal, state=state.FAIL if "failed" in unfinished else state.PRUNED)
         else:
             self.study.tell(
-                proposal, [fmean(result["metrics"][name] for result in results) for name in _OBJECTIVES]
+                proposal, [fmean(result["metrics"][name] for result in results) for name in self._objectives]
             )
 
     def _encode(self, name: str, value: Any) -> Any:

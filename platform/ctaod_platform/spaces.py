@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Collection, Iterator, Mapping, MutableMapping, Sequence
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, get_args
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
@@ -53,18 +53,8 @@ def grid_size(space: Space) -> int:
     return math.prod(2 if isinstance(axis, Range) else len(axis) for axis in space.values())
 
 
-def checked_space(
-    method: str,
-    run: RunSettings,
-    fixed: dict[str, Any],
-    space: MutableMapping[str, Any],
-    known: Collection[str],
-    section: str,
-) -> None:
-    """Validates every point, and rewrites `fixed` and `space` with the validated values.
-
-    So 4, 4.0 and "4" are one value, and infinity is valid JSON. `section` is the name of `fixed`.
-    """
+def check_space(fixed: Collection[str], space: Space, known: Collection[str], section: str) -> None:
+    """Its names and its size. `section` is the name of `fixed`."""
     for name in (*fixed, *space):
         if name not in known:
             raise ValueError(
@@ -76,6 +66,39 @@ def checked_space(
             )
     if grid_size(space) > MAX_POINTS:
         raise ValueError(f"search: {grid_size(space):,} combinations are over the limit of {MAX_POINTS:,}")
+
+
+def check_ranges(space: Space, sampler: str, fields: Mapping[str, Any]) -> None:
+    for name in (name for name, axis in space.items() if isinstance(axis, Range)):
+        if sampler == "grid":
+            raise ValueError(f"search.{name}: a grid needs a list of values; for a range set sampler=tpe")
+        if name in fields and not _number_types(fields[name].annotation):
+            raise ValueError(f"search.{name}: only numbers have a range, so list the values")
+
+
+def integer_settings(fields: Mapping[str, Any]) -> set[str]:
+    return {name for name, field in fields.items() if int in _number_types(field.annotation)}
+
+
+def _number_types(annotation: Any) -> set[type]:
+    return (
+        {annotation} if annotation in (int, float) else set().union(*map(_number_types, get_args(annotation)))
+    )
+
+
+def checked_space(
+    method: str,
+    run: RunSettings,
+    fixed: dict[str, Any],
+    space: MutableMapping[str, Any],
+    known: Collection[str],
+    section: str,
+) -> None:
+    """Validates every point, and rewrites `fixed` and `space` with the validated values.
+
+    So 4, 4.0 and "4" are one value, and infinity is valid JSON.
+    """
+    check_space(fixed, space, known, section)
     values: dict[str, dict[Any, None]] = {name: {} for name in space}
     for point in grid(space):
         settings, own_run = split_settings(method, run, fixed | point, f"{section} or search")

@@ -1,5 +1,7 @@
 """Datasets, detectors and resources, as configs write them. docs/configs.md describes them for users."""
 
+import os
+from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
@@ -17,6 +19,8 @@ from pydantic import (
 from ctaod_core.data.class_maps.coco_names import COCO_CLASSES
 from ctaod_core.data.scenes import SceneSettings
 from ctaod_core.detectors.faster_rcnn import FasterRcnnSettings
+from ctaod_core.detectors.pyramid_detector import ModelSettings
+from ctaod_core.generalization.combination import Objectives
 from ctaod_core.runtime import DeviceName, Precision
 from ctaod_core.settings import Settings
 from ctaod_core.training.settings import TrainingSettings
@@ -87,13 +91,21 @@ class Recipe(Settings):
 
     classes: tuple[str, ...] = Field(min_length=1)
     datasets: tuple[TrainingDatasetSpec, ...] = Field(min_length=1)
-    model: FasterRcnnSettings = FasterRcnnSettings()
+    held_out: Annotated[tuple[DatasetSpec, ...], OneOrMany] = ()  # on which checkpoints are scored
+    model: ModelSettings = FasterRcnnSettings()
     training: TrainingSettings = TrainingSettings()
+    objectives: Objectives = Field(default_factory=dict)
 
     @field_validator("classes", mode="before")
     @classmethod
     def _cocos_by_name(cls, classes: Any) -> Any:
         return COCO_CLASSES if classes == "coco" else classes
+
+    @model_validator(mode="after")
+    def _something_to_score_on(self) -> Self:
+        if self.training.scored_checkpoints > 1 and not self.held_out:
+            raise ValueError("training.scored_checkpoints needs `held_out` datasets to choose one on")
+        return self
 
 
 DetectorSpec = Annotated[
@@ -123,6 +135,18 @@ class Resources(Settings):
     device: DeviceName = "auto"
     cpus_per_trial: PositiveInt | None = None  # default: 1, or up to 4 beside a GPU
     gpus_per_trial: float = Field(1, gt=0, le=1)
-    training_workers: PositiveInt | None = None  # default: as many as fit and divide the batch
+    training_workers: PositiveInt | None = (
+        None  # default: its share of all that fit, if that divides the batch
+    )
     checkpoint_steps: PositiveInt = 500
     compile: bool | None = None  # default: on a GPU
+
+
+class JobSpec(Settings):
+    name: Name
+    data_root: str = Field(default_factory=lambda: os.environ.get("CTAOD_DATA", "."))
+    resources: Resources = Resources()
+
+    @abstractmethod
+    def training_batches(self) -> set[int]:
+        """The batch sizes of the models that it trains."""

@@ -1,42 +1,51 @@
 """Running a planned study: build what the store lacks, run the trials, write the report."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
+
+import pyarrow as pa
 
 from ctaod_dashboards.collapse import warnings_of
 from ctaod_dashboards.figure_data import figure_tables
-from ctaod_dashboards.report import SYNTHETIC_NOTE, render_report
+from ctaod_dashboards.report import SYNTHETIC_NOTE, headline, render_report
 from ctaod_dashboards.tables import table
 from ctaod_platform.cluster.connection import Cluster
 from ctaod_platform.console import note
-from ctaod_platform.plan import Plan
 from ctaod_platform.search import Search
-from ctaod_platform.stages import stage_key
 from ctaod_platform.stages.trials import Trial, result_file, steps_file
+from ctaod_platform.staging import Stages
 from ctaod_platform.tracking import Tracker
 
 Summary = dict[str, Any]
 
 
-def study_key(job: str, plan: Plan, *settings: Any) -> str:
-    streams = {
-        name: (plan.streams[name].key, setup.model.key, setup.run.plain())
-        for name, setup in plan.setups.items()
-    }
-    return stage_key("study", job, plan.spec.name, streams, sorted(plan.statistics), plan.device, *settings)
+class Presentation(NamedTuple):
+    """How a kind of study is shown, from its summary."""
+
+    report: Callable[[Summary], str]
+    figures: Callable[[Summary, Callable[[str], pa.Table]], Iterable[tuple[str, pa.Table]]]
+    headline: Callable[
+        [Summary], tuple[dict[str, float], dict[str, str]]
+    ]  # the parent run's metrics and tags
+
+
+_ADAPTATION = Presentation(render_report, figure_tables, headline)
 
 
 @dataclass(frozen=True)
 class Study:
     job: str
     id: str
-    plan: Plan
+    plan: Stages
     search: Search
     known_trials: list[Trial]  # those that depend on no result
     expected_streams: list[str]  # of each trial that it will run, if none is pruned
     conclude: Callable[[Search], Summary]  # the job's own part of the summary
     validation: Sequence[str] = ()
+    presentation: Presentation = _ADAPTATION
 
     @property
     def trial_count(self) -> int:
@@ -85,35 +94,51 @@ def describe_study(study: Study, cluster: Cluster) -> tuple[Summary, str]:
     return summary, "\n\n".join(lines) + "\n"
 
 
-def run_study(study: Study, cluster: Cluster) -> tuple[Summary, str]:
-    """The summary and the report, both of which the store keeps."""
-    plan, search, store = study.plan, study.search, study.plan.store
-    params, streams = dict(_flattened(plan.spec.plain())), _described_streams(study)
+def run_studies(studies: Sequence[Study], cluster: Cluster) -> list[tuple[Summary, str]]:
+    """Each one's summary and report, both of which the store keeps."""
+    with ExitStack() as stack:
+        trackers = [stack.enter_context(_tracker(study)) for study in studies]
+        if any(study.search.peek() or study.plan.missing_trainings() for study in studies):
+            # Imported here: a study that is already finished needs neither Ray Train nor Ray Tune.
+            from ctaod_platform.computing import compute
+
+            compute(studies, cluster)
+        results = [_conclude(study, tracker) for study, tracker in zip(studies, trackers, strict=True)]
+    for summary, _ in results:
+        note(f"Report: {summary['report']}")
+    note(f"To compare the runs in MLflow: ctaod ui --store {studies[0].plan.store.uri()}\n")
+    return results
+
+
+def _tracker(study: Study) -> Tracker:
+    plan, store, streams = study.plan, study.plan.store, _described_streams(study)
     tags = {"job": study.job, "data": "synthetic" if plan.synthetic else "real"}
     note(f"{plan.spec.name}: {study.trial_count} trial(s) on {tags['data']} data, stored in {store.uri()}")
-    with Tracker(store, plan.spec.name, study.id, params, tags) as tracker:
+    tracker = Tracker(store, plan.spec.name, study.id, dict(_flattened(plan.spec.plain())), tags)
 
-        def track(trial: Trial) -> None:
-            own = {name: str(value) for name, value in streams[trial.stream].items() if name != "name"}
-            tracker.log_trial(search.row(trial), steps_file(trial.id), own)
+    def track(trial: Trial) -> None:
+        own = {name: str(value) for name, value in streams[trial.stream].items() if name != "name"}
+        tracker.log_trial(study.search.row(trial), partial(trial.curves, store), own)
 
-        search.on_result = track
-        if search.peek() or plan.missing_trainings():
-            _compute(study, cluster)
-        for key, training in plan.trainings.items():
-            prefix = "train" if len(plan.trainings) == 1 else f"train/{training.model.name}-{key[:6]}"
-            tracker.log_training(prefix, store.read_json(training.model.curve_file))
-        summary, report = summarise(study)
-        for trial in summary["trials"]:
-            tracker.log_warnings(trial["id"], trial["warnings"])
-        choice = summary.get("recommended") or {}
-        chosen = {f"recommended.{name}": str(value) for name, value in choice.get("varied", {}).items()}
-        tracker.log_outcome(
-            report,
-            {f"recommended/{name}": choice[name] for name in ("mAP", "fps", "update_share") if choice},
-            {**chosen, "selection": summary.get("selection", "fixed")},
-        )
-    note(f"Report: {summary['report']}\nTo compare the runs in MLflow: ctaod ui --store {store.uri()}\n")
+    study.search.on_result = track
+    return tracker
+
+
+def _conclude(study: Study, tracker: Tracker) -> tuple[Summary, str]:
+    store, trials = study.plan.store, study.search.trials.values()
+    models = {
+        trial.model.key: trial.model for trial in trials if not trial.model.given and not trial.owns_model
+    }
+    for key, model in models.items():
+        if model.is_in(store):
+            tracker.log_training(
+                model.curves(store, "train" if len(models) == 1 else f"train/{model.name}-{key[:6]}")
+            )
+    summary, report = summarise(study)
+    for trial in summary["trials"]:
+        tracker.log_warnings(trial["id"], trial["warnings"])
+    metrics, tags = study.presentation.headline(summary)
+    tracker.log_outcome(report, metrics, {**tags, "selection": summary.get("selection", "fixed")})
     return summary, report
 
 
@@ -121,7 +146,7 @@ def summarise(study: Study) -> tuple[Summary, str]:
     """Writes the summary, the report and the figures' data of a study whose search is done."""
     plan, search, store, folder = study.plan, study.search, study.plan.store, f"studies/{study.id}"
     trials = [search.row(trial) for trial in search.trials.values()]
-    direct = [trial for trial in trials if trial["params"]["method"] == "direct"]
+    direct = [trial for trial in trials if trial["params"].get("method") == "direct"]
     summary = {
         "name": plan.spec.name,
         "job": study.job,
@@ -134,43 +159,21 @@ def summarise(study: Study) -> tuple[Summary, str]:
         "trials": [{**trial, "warnings": warnings_of(trial, direct)} for trial in trials],
         **study.conclude(search),
     }
-    report = render_report(summary)
+    report = study.presentation.report(summary)
     store.write_json(f"{folder}/summary.json", summary)
     store.write(f"{folder}/report.md", report.encode())
-    for name, data in figure_tables(trials, lambda trial_id: store.read_table(steps_file(trial_id))):
+    for name, data in study.presentation.figures(
+        summary, lambda trial_id: store.read_table(steps_file(trial_id))
+    ):
         store.write_csv(f"{folder}/{name}", data)
     return summary, report
 
 
 def _described_streams(study: Study) -> dict[str, dict[str, Any]]:
     return {
-        name: {
-            "name": name,
-            "role": "validation" if name in study.validation else "reported",
-            "backbone": study.plan.setups[name].model.backbone,
-            **stream.description(),
-        }
-        for name, stream in study.plan.streams.items()
+        name: {**study.plan.describe(name), "role": "validation" if name in study.validation else "reported"}
+        for name in study.plan.streams
     }
-
-
-def _compute(study: Study, cluster: Cluster) -> None:
-    # Imported here: a study that is already finished needs neither Ray Train nor Ray Tune.
-    from ctaod_platform.cluster.tasks import build_shards, build_statistics
-    from ctaod_platform.cluster.training import train_model
-    from ctaod_platform.cluster.tuning import run_search
-
-    plan, store = study.plan, study.plan.store
-    cluster.start()
-    if shards := plan.missing_shards():
-        build_shards(shards, store)
-    for training in plan.missing_trainings():
-        train_model(training, store, cluster)
-    if statistics := plan.missing_statistics():
-        build_statistics(statistics, store, cluster)
-    if study.search.peek():
-        images = sum(plan.streams[name].images for name in study.expected_streams)
-        run_search(study.search, plan.streams, images, store, cluster)
 
 
 def _flattened(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:

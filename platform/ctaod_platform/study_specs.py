@@ -1,6 +1,5 @@
 """Streams and studies, as configs write them. docs/configs.md describes them for users."""
 
-import os
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -17,10 +16,10 @@ from ctaod_platform.specs import (
     Attributes,
     DatasetSpec,
     DetectorSpec,
+    JobSpec,
     Name,
     OneOrMany,
     Recipe,
-    Resources,
     RunSettings,
     Severity,
     WeightsSpec,
@@ -134,14 +133,11 @@ def _over_defaults(values: Mapping[str, Any], named: Mapping[str, Any]) -> dict[
     return merged
 
 
-class StudySpec(Settings):
-    name: Name
-    data_root: str = Field(default_factory=lambda: os.environ.get("CTAOD_DATA", "."))
+class StudySpec(JobSpec):
     detector: DetectorSpec | None = None
     source: Annotated[tuple[DatasetSpec, ...], OneOrMany] = ()
     streams: tuple[StreamSpec, ...] = Field(min_length=1)
     run: RunSettings = RunSettings()
-    resources: Resources = Resources()
 
     @model_validator(mode="after")
     def _detectors_for_all(self) -> Self:
@@ -170,12 +166,15 @@ class StudySpec(Settings):
     def recipes(self) -> list[Recipe]:
         return [each for each in map(self.detector_of, self.all_streams()) if isinstance(each, Recipe)]
 
+    def training_batches(self) -> set[int]:
+        return {recipe.training.batch_size for recipe in self.recipes()}
+
     def all_datasets(self) -> Iterator[DatasetSpec]:
         for stream in self.all_streams():
             yield from stream.datasets(Path(self.data_root).expanduser().absolute())
             yield from self.sources_of(stream)
         for recipe in self.recipes():
-            yield from recipe.datasets
+            yield from (*recipe.datasets, *recipe.held_out)
 
 
 Validation = Annotated[

@@ -5,10 +5,8 @@ from typing import Any
 from ctaod_core.data.protocols import synthetic_domains
 
 
-def synthetic_study(name: str, *, validation: bool = False, continuous: bool = False) -> dict[str, Any]:
-    detector = {
-        "classes": ["car", "person"],
-        "datasets": [{"scenes": {"images": 800, "split": "train"}}],
+def _model_and_training() -> dict[str, Any]:
+    return {
         "model": {
             "backbone": "resnet-mini",
             "short_side": 128,
@@ -31,6 +29,15 @@ def synthetic_study(name: str, *, validation: bool = False, continuous: bool = F
             "pretrained": False,
         },
     }
+
+
+def synthetic_splits(name: str, *splits: str) -> dict[str, Any]:
+    return {"name": name, "splits": list(splits), **_model_and_training()}
+
+
+def synthetic_study(name: str, *, validation: bool = False, continuous: bool = False) -> dict[str, Any]:
+    datasets = [{"scenes": {"images": 800, "split": "train"}}]
+    detector = {"classes": ["car", "person"], "datasets": datasets, **_model_and_training()}
     kinds = ["synthetic-discrete", *["synthetic-continuous"] * continuous]
     study = {
         "name": name,

@@ -1,7 +1,8 @@
 """MLflow as a projection of the store: a parent run per study, a child per trial."""
 
+from __future__ import annotations
+
 import logging
-import math
 import os
 import re
 import sys
@@ -10,17 +11,16 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
-
-import numpy as np
-import pyarrow as pa
+from typing import TYPE_CHECKING, Any
 
 from ctaod_core.errors import InputError
 from ctaod_dashboards.tradeoff import trial_label
 from ctaod_platform.console import note
 from ctaod_platform.store import Store, data_directory
 
-_CURVE_POINTS = 500
+if TYPE_CHECKING:  # `ctaod ui` should not wait for PyTorch
+    from ctaod_platform.stages.models import Curves
+
 _RUN_STATUS = {"finished": "FINISHED", "pruned": "KILLED", "failed": "FAILED"}
 _QUIET_MLFLOW = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
@@ -31,6 +31,8 @@ _QUIET_MLFLOW = {
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2",
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "30",
 }
+# One thread for all studies: several that opened a new SQLite file at once would fail to create its tables.
+_LOGGING = ThreadPoolExecutor(1)
 
 
 def _quieten_mlflow() -> None:
@@ -74,16 +76,17 @@ class Tracker(AbstractContextManager["Tracker"]):
         self, store: Store, name: str, study_id: str, params: Mapping[str, Any], tags: Mapping[str, str]
     ) -> None:
         self._store, self._tags = store, dict(tags)
-        self._thread = ThreadPoolExecutor(1)
         self._broken = False
         self._status = "FINISHED"
         self._submit(self._open, name, study_id, params)
 
-    def log_trial(self, row: Mapping[str, Any], steps_file: str, tags: Mapping[str, str]) -> None:
+    def log_trial(
+        self, row: Mapping[str, Any], curves: Callable[[], Curves], tags: Mapping[str, str]
+    ) -> None:
         """`row` is an entry of a study's `trials`."""
         if row["status"] == "failed":
             self._status = "FAILED"
-        self._submit(self._log_trial, row, steps_file, tags)
+        self._submit(self._log_trial, row, curves, tags)
 
     def log_warnings(self, trial_id: str, warnings: list[str]) -> None:
         if warnings:
@@ -91,8 +94,8 @@ class Tracker(AbstractContextManager["Tracker"]):
                 lambda: self._log(self._children[trial_id].run_id, {}, [], {"warning": "; ".join(warnings)})
             )
 
-    def log_training(self, prefix: str, curve: list[dict[str, float]]) -> None:
-        self._submit(self._log_training, prefix, curve)
+    def log_training(self, curves: Curves) -> None:
+        self._submit(self._log_training, curves)
 
     def log_outcome(self, report: str, metrics: Mapping[str, float], tags: Mapping[str, str]) -> None:
         self._submit(
@@ -103,7 +106,7 @@ class Tracker(AbstractContextManager["Tracker"]):
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
         status = self._status if kind is None else "FAILED" if issubclass(kind, Exception) else "KILLED"
         self._submit(lambda: self._client.set_terminated(self._parent, status))
-        self._thread.shutdown()
+        _LOGGING.submit(lambda: None).result()
 
     def _submit(self, action: Callable[..., object], *arguments: Any) -> None:
         def guarded() -> None:
@@ -115,7 +118,7 @@ class Tracker(AbstractContextManager["Tracker"]):
                 cause = re.sub(r"//[^/\s]*@", "//", " ".join(str(error).split()))[:300]
                 note(f"MLflow cannot be written ({cause}); run the job again to log its stored results")
 
-        self._thread.submit(guarded)
+        _LOGGING.submit(guarded)
 
     def _open(self, name: str, study_id: str, params: Mapping[str, Any]) -> None:
         _quieten_mlflow()
@@ -157,7 +160,9 @@ class Tracker(AbstractContextManager["Tracker"]):
             if not (token := page.token):
                 return
 
-    def _log_trial(self, row: Mapping[str, Any], steps_file: str, tags: Mapping[str, str]) -> None:
+    def _log_trial(
+        self, row: Mapping[str, Any], curves: Callable[[], Curves], tags: Mapping[str, str]
+    ) -> None:
         if earlier := self._children.get(row["id"]):
             if earlier.status == _RUN_STATUS[row["status"]] != "FAILED":
                 return
@@ -172,24 +177,17 @@ class Tracker(AbstractContextManager["Tracker"]):
         ).info
         run = self._children[row["id"]].run_id
         points = [(metric, value, 0) for metric, value in row["metrics"].items()]
-        self._log(run, params, points + (_curves(self._store.read_table(steps_file)) if finished else []), {})
+        self._log(run, params, points + (curves() if finished else []), {})
         self._client.set_terminated(run, _RUN_STATUS[row["status"]])
 
-    def _log_training(self, prefix: str, curve: list[dict[str, float]]) -> None:
-        points = [
-            (f"{prefix}/{name}", point[name], int(point["step"]))
-            for point in curve
-            for name in point
-            if name != "step"
-        ]
-        if f"{prefix}/class" not in self._earlier_metrics:
-            self._log(self._parent, {}, points, {})
+    def _log_training(self, curves: Curves) -> None:
+        self._log(self._parent, {}, [point for point in curves if point[0] not in self._earlier_metrics], {})
 
     def _log(
         self,
         run: str,
         params: Mapping[str, Any],
-        points: list[tuple[str, float, int]],
+        points: Curves,
         tags: Mapping[str, str],
     ) -> None:
         from mlflow.entities import Metric, Param, RunTag
@@ -201,19 +199,3 @@ class Tracker(AbstractContextManager["Tracker"]):
             [Param(name, str(value)) for name, value in params.items()],
             [RunTag(name, value) for name, value in tags.items()],
         )
-
-
-def _curves(steps: pa.Table) -> list[tuple[str, float, int]]:
-    """Each signal against the batch's position in the stream, thinned. The store keeps every batch."""
-    series = {
-        name: steps[name].to_numpy()
-        for name in steps.column_names
-        if name not in ("domain", "updated", "non_finite")
-    }
-    series["updates"] = steps["updated"].to_numpy().cumsum()
-    points = []
-    for name, values in series.items():
-        known = np.flatnonzero(np.isfinite(values))
-        thinned = known[::-1][:: max(math.ceil(len(known) / _CURVE_POINTS), 1)][::-1]  # keeps the last
-        points += [(f"stream/{name}", float(values[step]), int(step)) for step in thinned]
-    return points

@@ -25,6 +25,10 @@ TRAINING = {
 }
 
 
+# Each of them has state, randomness or a view of the whole batch.
+OBJECTIVES = "corruption+jigen+norm-perturbation+rapt+rsc+stablenet+weight-averaging"
+
+
 def config(folder, steps, **resources):
     datasets = [{"scenes": {"images": 30, "split": "train"}}]
     values = {
@@ -32,6 +36,7 @@ def config(folder, steps, **resources):
             "classes": CLASSES,
             "datasets": datasets,
             "model": TINY_MODEL,
+            "objectives": OBJECTIVES,
             "training": {**TRAINING, "steps": steps},
         },
         "streams": [{"name": "test", "dataset": {"scenes": {"images": 8}}, "domains": "clean"}],
@@ -50,7 +55,11 @@ def test_two_workers_match_one_with_the_same_global_batch(tmp_path):
     settings, alone = TrainingSettings(**TRAINING, steps=6), tiny_detector()
     list(
         Trainer(
-            alone, TrainingBatches([scenes(30, split="train")], [1], settings, 128), settings, FP32
+            alone,
+            TrainingBatches([scenes(30, split="train")], [1], settings, 128),
+            settings,
+            FP32,
+            OBJECTIVES,
         ).steps()
     )
     two, one, start = (
@@ -86,6 +95,13 @@ def test_a_killed_job_continues_from_its_checkpoint(tmp_path):
         torch.save(state, path)
 
     run_job("train_source", *arguments, home=tmp_path / "home")
-    curve = json.loads(next(tmp_path.glob("store/models/*/curve.json")).read_text())
+    curve = json.loads(next(tmp_path.glob("store/models/*/training.json")).read_text())["curve"]
     assert curve[0]["class"] == -1
     assert [point["step"] for point in curve] == list(range(1, 151))
+
+    (tmp_path / "undisturbed").mkdir()
+    whole = run_job(
+        "train_source", *config(tmp_path / "undisturbed", 150, training_workers=2), home=tmp_path / "home"
+    )
+    resumed = next(tmp_path.glob("store/models/*/model.safetensors"))
+    torch.testing.assert_close(*map(safetensors.torch.load_file, (resumed, whole["model"])), rtol=0, atol=0)

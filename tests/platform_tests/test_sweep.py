@@ -75,7 +75,7 @@ def test_every_setting_runs_on_every_stream(result):
     )
 
 
-def test_a_trial_in_a_reused_actor_equals_the_adapt_command(result, workspace, capfd):
+def test_a_trial_of_the_sweep_equals_the_adapt_command(result, workspace, capfd):
     (trial,) = [
         trial
         for trial in result["trials"]

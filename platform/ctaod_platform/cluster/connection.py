@@ -88,11 +88,12 @@ class Cluster(contextlib.AbstractContextManager["Cluster"]):
     def concurrent_trials(self) -> int:
         return self._slots(*self.trial_resources())
 
-    def training_resources(self, batch_size: int) -> tuple[int, int]:
-        """Workers, and CPUs for each."""
+    def training_resources(self, batch_size: int, models: int = 1) -> tuple[int, int]:
+        """Workers, and CPUs for each, for one of so many models that share the cluster."""
         gpus = int(self.device == "cuda")
         fit = self._slots(1, gpus)
-        most = fit if gpus else min(fit, _MAX_CPU_TRAINING_WORKERS)
+        share = max(fit // models, 1)
+        most = share if gpus else min(share, _MAX_CPU_TRAINING_WORKERS)
         workers = self.resources.training_workers or max(n for n in range(1, most + 1) if batch_size % n == 0)
         if workers > fit:
             raise InputError(
@@ -102,7 +103,11 @@ class Cluster(contextlib.AbstractContextManager["Cluster"]):
             raise InputError(
                 f"resources.training_workers is {workers}, which does not divide the batch of {batch_size}"
             )
-        return workers, max(n for n in range(1, _MAX_TRAINING_THREADS + 1) if self._slots(n, gpus) >= workers)
+        busy = workers * min(self.concurrent_trainings(workers), models)
+        return workers, max(n for n in range(1, _MAX_TRAINING_THREADS + 1) if self._slots(n, gpus) >= busy)
+
+    def concurrent_trainings(self, workers: int) -> int:
+        return self._slots(1, int(self.device == "cuda")) // workers
 
     def start(self) -> None:
         """Make Ray ready for work."""

@@ -1,10 +1,10 @@
-"""Training a source model on Ray Train: DDP, checkpoints, and resuming by the model's key."""
+"""Training source models on Ray Train: DDP, checkpoints, and resuming by the model's key."""
 
-import math
 import tempfile
-import threading
 import time
 import uuid
+from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,19 +15,14 @@ from ray import train
 from ray.train.backend import Backend
 from ray.train.torch import TorchConfig, TorchTrainer
 
-from ctaod_core.detectors.checkpoints import detector_bytes
-from ctaod_core.detectors.faster_rcnn import FasterRcnn
-from ctaod_core.errors import InputError
 from ctaod_core.runtime import DeviceName, Runtime
-from ctaod_core.training.batches import TrainingBatches
-from ctaod_core.training.loop import Trainer
 from ctaod_platform.cluster.connection import Cluster
 from ctaod_platform.console import note, progress
 from ctaod_platform.lease import lease
+from ctaod_platform.stages.fitting import Fitting
 from ctaod_platform.stages.models import Training
 from ctaod_platform.store import Store
 
-_CURVE_POINTS = 200
 _HEARTBEAT_SECONDS = 2
 _STATE_FILE = "state.pt"
 
@@ -37,6 +32,7 @@ class _Job:
     training: Training
     store: Store
     device: DeviceName
+    workers: int
     threads: int
     compiles: bool | None
     checkpoint_steps: int
@@ -48,6 +44,16 @@ class _Job:
     @property
     def heartbeat(self) -> str:
         return f"{self.scratch}/heartbeat.json"
+
+    @property
+    def steps(self) -> int:
+        return self.training.recipe.training.steps
+
+    def last_beat(self) -> Any:
+        try:
+            return self.store.read_json(self.heartbeat)
+        except FileNotFoundError:  # not begun, or just finished
+            return None
 
 
 class _FileRendezvous(Backend):
@@ -73,29 +79,71 @@ class _LoopbackConfig(TorchConfig):
         return _FileRendezvous
 
 
-def train_model(training: Training, store: Store, cluster: Cluster) -> None:
-    with lease(store, f"scratch/lease-{training.model.key}", "training this model"):
-        if not store.exists(training.model.file):
-            _fit(training, store, cluster)
-
-
-def _fit(training: Training, store: Store, cluster: Cluster) -> None:
-    settings, on_gpu = training.recipe.training, cluster.device == "cuda"
-    workers, threads = cluster.training_resources(settings.batch_size)
-    job = _Job(
-        training,
-        store,
-        cluster.device,
-        threads,
-        cluster.resources.compile,
-        cluster.resources.checkpoint_steps,
+def train_models(trainings: Sequence[Training], store: Store, cluster: Cluster) -> dict[str, str]:
+    """Side by side, as far as they fit. Returns why some failed, by their model's key."""
+    if not trainings:
+        return {}
+    resources, on_loopback = cluster.resources, cluster.on_loopback
+    jobs = deque(
+        _Job(
+            training,
+            store,
+            cluster.device,
+            *cluster.training_resources(training.recipe.training.batch_size, len(trainings)),
+            resources.compile,
+            resources.checkpoint_steps,
+        )
+        for training in trainings
     )
+    at_once = min(cluster.concurrent_trainings(max(job.workers for job in jobs)), len(jobs))
+    what = trainings[0].model.name if len(jobs) == 1 else f"{len(jobs)} models, {at_once} at a time,"
+    note(f"Training {what} on {jobs[0].workers} {cluster.device} worker(s)" + " each" * (len(jobs) > 1))
+    # A task only waits for its trainer, so it holds no CPU that the trainer's workers need.
+    start = ray.remote(num_cpus=0)(_train)
+    running: dict[Any, _Job] = {}
+    failures, finished = {}, 0
+    with progress("Training", sum(job.steps for job in jobs), "steps") as bar:
+        while jobs or running:
+            while jobs and len(running) < at_once:
+                job = jobs.popleft()
+                running[start.remote(job, on_loopback)] = job
+            for task in ray.wait(list(running), timeout=_HEARTBEAT_SECONDS)[0]:
+                job = running.pop(task)
+                finished += job.steps
+                if cause := ray.get(task):
+                    failures[job.training.model.key] = cause
+            beats = [beat for job in running.values() if (beat := job.last_beat())]
+            bar.set_postfix_str(", ".join(f"loss {beat['loss']}" for beat in beats[:2]), refresh=False)
+            bar.update(finished + sum(beat["step"] for beat in beats) - bar.n)
+    return failures
+
+
+def _train(job: _Job, on_loopback: bool) -> str:
+    """Why it failed, or nothing."""
+    store, model = job.store, job.training.model
+    with lease(store, f"scratch/lease-{model.key}", "training this model"):
+        if not model.is_in(store):
+            try:
+                _fit(job, on_loopback)
+            except train.TrainingFailedError as error:  # its checkpoints stay, for the next run
+                return f"training {model.name} failed: {str(error).strip().splitlines()[-1]}"
+            store.delete_folder(job.scratch)
+    lr = job.training.recipe.training.lr
+    return (
+        ""
+        if model.is_in(store)
+        else f"training diverged: the weights are no longer finite; lower training.lr from {lr}"
+    )
+
+
+def _fit(job: _Job, on_loopback: bool) -> None:
+    store, on_gpu = job.store, job.device == "cuda"
     trainer = TorchTrainer(
         _train_on_worker,
         train_loop_config={"job": ray.put(job)},
-        torch_config=(_LoopbackConfig if cluster.on_loopback else TorchConfig)("nccl" if on_gpu else "gloo"),
+        torch_config=(_LoopbackConfig if on_loopback else TorchConfig)("nccl" if on_gpu else "gloo"),
         scaling_config=train.ScalingConfig(
-            num_workers=workers, use_gpu=on_gpu, resources_per_worker={"CPU": threads}
+            num_workers=job.workers, use_gpu=on_gpu, resources_per_worker={"CPU": job.threads}
         ),
         # Ray Train resumes whatever has the same name, so the name holds the hash of the whole recipe.
         run_config=train.RunConfig(
@@ -106,79 +154,43 @@ def _fit(training: Training, store: Store, cluster: Cluster) -> None:
             checkpoint_config=train.CheckpointConfig(num_to_keep=2),
         ),
     )
-    note(f"Training {training.model.name} on {workers} {cluster.device} worker(s)")
-    finished = threading.Event()
-    watcher = threading.Thread(target=_show_progress, args=(job, finished), daemon=True)
-    watcher.start()
-    try:
-        trainer.fit()
-    finally:
-        finished.set()
-        watcher.join()
-    store.delete_folder(job.scratch)
-    if not store.exists(training.model.file):
-        raise InputError(
-            f"training diverged: the weights are no longer finite; lower training.lr from {settings.lr}"
-        )
-
-
-def _show_progress(job: _Job, finished: threading.Event) -> None:
-    with progress("Training", job.training.recipe.training.steps, "steps") as bar:
-        stopping = False
-        while not stopping:
-            stopping = finished.wait(_HEARTBEAT_SECONDS)
-            if job.store.exists(job.heartbeat):
-                beat = job.store.read_json(job.heartbeat)
-                bar.set_postfix_str(f"loss {beat['loss']}", refresh=False)
-                bar.update(beat["step"] - bar.n)
+    trainer.fit()
 
 
 def _train_on_worker(config: dict[str, Any]) -> None:
     job: _Job = ray.get(config["job"])
-    recipe, settings = job.training.recipe, job.training.recipe.training
     torch.set_num_threads(job.threads)
-    torch.manual_seed(settings.seed)
-    detector = FasterRcnn(recipe.model, recipe.classes, pretrained=settings.pretrained)
-    detector.backbone.freeze_stages(settings.frozen_stages)
-    repeats = [dataset.repeat for dataset in recipe.datasets]
-    batches = TrainingBatches(job.training.datasets, repeats, settings, recipe.model.short_side)
-    trainer = Trainer(
-        detector, batches, settings, Runtime.select(job.device, settings.precision, job.compiles)
+    fitting = Fitting(
+        job.training, Runtime.select(job.device, job.training.recipe.training.precision, job.compiles)
     )
-
-    curve: list[dict[str, float]] = []
     if checkpoint := train.get_checkpoint():
         with checkpoint.as_directory() as folder:
-            state = torch.load(Path(folder) / _STATE_FILE, map_location="cpu", weights_only=True)
-        trainer.load_state_dict(state["trainer"])
-        curve = state["curve"]
+            fitting.load_state_dict(
+                torch.load(Path(folder) / _STATE_FILE, map_location="cpu", weights_only=True)
+            )
 
-    leads = train.get_context().get_world_rank() == 0
-    curve_period, last_beat = math.ceil(settings.steps / _CURVE_POINTS), 0.0
-    for step in trainer.steps():
-        is_last = step.done == settings.steps
-        if leads and step.done % curve_period == 0:
-            curve.append({"step": step.done, **{name: float(loss) for name, loss in step.losses.items()}})
-        if leads and (is_last or time.monotonic() - last_beat > _HEARTBEAT_SECONDS):
+    last_beat = 0.0
+    for step in fitting.steps():
+        is_last = step.done == job.steps
+        if fitting.leads and time.monotonic() - last_beat > _HEARTBEAT_SECONDS:
             last_beat = time.monotonic()
             job.store.write_json(
                 job.heartbeat, {"step": step.done, "loss": f"{sum(step.losses.values()):.3f}"}
             )
         if is_last or step.done % job.checkpoint_steps == 0:
             # All workers hold the same weights, so all stop together; a retry would only diverge again.
-            if not all(parameter.isfinite().all() for parameter in detector.parameters()):
+            if not fitting.is_finite():
                 return
             if not is_last:
-                _checkpoint(trainer, curve, leads)
-    if leads:
-        job.store.write_json(job.training.model.curve_file, curve)
-        job.store.write(job.training.model.file, detector_bytes(detector))
+                _checkpoint(fitting, step.done)
+    if fitting.leads:
+        fitting.write(job.store)
 
 
-def _checkpoint(trainer: Trainer, curve: list[dict[str, float]], leads: bool) -> None:
+def _checkpoint(fitting: Fitting, step: int) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        if leads:
-            torch.save({"trainer": trainer.state_dict(), "curve": curve}, Path(folder) / _STATE_FILE)
+        if fitting.leads:
+            torch.save(fitting.state_dict(), Path(folder) / _STATE_FILE)
         train.report(
-            {"step": trainer.done}, checkpoint=train.Checkpoint.from_directory(folder) if leads else None
+            {"step": step}, checkpoint=train.Checkpoint.from_directory(folder) if fitting.leads else None
         )

@@ -1,10 +1,9 @@
-"""Running a search's trials on Ray Tune, in reused actors."""
+"""Running trials on Ray Tune, in reused actors."""
 
 import io
 import os
 import time
 import uuid
-from collections.abc import Mapping
 from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
@@ -16,11 +15,10 @@ from ray import cloudpickle, tune
 
 from ctaod_platform.cluster.connection import Cluster
 from ctaod_platform.cluster.fresh_process import failure_in_fresh_process, failure_of
-from ctaod_platform.console import note, progress
-from ctaod_platform.search import Search
-from ctaod_platform.stages.streams import Stream
+from ctaod_platform.console import progress
 from ctaod_platform.stages.trials import Trial, run_trial, stored_result
 from ctaod_platform.store import Store
+from ctaod_platform.trial_queue import TrialQueue
 
 _REPORT_SECONDS = 3
 
@@ -28,37 +26,35 @@ _REPORT_SECONDS = 3
 class _Searcher(tune.search.Searcher):
     """Tune schedules and retries. The store, not Tune's snapshot, says what is finished."""
 
-    def __init__(self, search: Search, streams: Mapping[str, Stream], store: Store, bar: Any) -> None:
+    def __init__(self, queue: TrialQueue, store: Store, bar: Any) -> None:
         super().__init__(metric="images", mode="max")
-        self._search, self._streams, self._store, self._bar = search, streams, store, bar
-        self._stream_references = {name: ray.put(stream) for name, stream in streams.items()}
+        self._queue, self._store, self._bar = queue, store, bar
+        self._stream_references: dict[str, Any] = {}
         self._running: dict[str, Trial] = {}
         self._images: dict[str, int] = {}
         self._errors: dict[str, str] = {}
 
     def suggest(self, trial_id: str) -> Any:
-        if (trial := self._search.take()) is None:
-            return self.FINISHED if self._search.is_done else None  # None: ask again later
-        self._running[trial_id] = trial
-        return {"work": _Work(trial, self._stream_references[trial.stream])}
+        if (taken := self._queue.take()) is None:
+            return None if self._running else self.FINISHED  # None: ask again later
+        self._running[trial_id], stream = taken
+        if stream.key not in self._stream_references:
+            self._stream_references[stream.key] = ray.put(stream)
+        return {"work": _Work(self._running[trial_id], self._stream_references[stream.key])}
 
     def on_trial_result(self, trial_id: str, result: dict[str, Any]) -> None:
         self._images[trial_id] = result["images"]
         if result["error"]:
             self._errors[trial_id] = result["error"]
-        cached = sum(self._streams[self._search.trials[each].stream].images for each in self._search.cached)
-        self._bar.update(cached + sum(self._images.values()) - self._bar.n)
+        self._bar.update(self._queue.finished_images + sum(self._images.values()) - self._bar.n)
 
     def on_trial_complete(
         self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False
     ) -> None:
         trial = self._running.pop(trial_id)
-        if stored := stored_result(self._store, trial):
-            self._search.finish(trial.id, stored)
-            return
-        cause = self._errors.get(trial_id, "its worker process died twice, perhaps out of memory")
-        note(f"Trial {trial.id} failed: {cause}")
-        self._search.finish(trial.id, {"error": cause})
+        self._images.pop(trial_id, None)
+        cause = self._errors.pop(trial_id, "its worker process died twice, perhaps out of memory")
+        self._queue.finish(trial, stored_result(self._store, trial) or {"error": cause})
 
     def save(self, checkpoint_path: str) -> None:
         """Tune asks for a snapshot, which nothing restores."""
@@ -100,9 +96,8 @@ def _run_on_worker(config: dict[str, Any], store: Store, threads: int) -> None:
         torch.cuda.synchronize()
 
 
-def run_search(
-    search: Search, streams: Mapping[str, Stream], total_images: int, store: Store, cluster: Cluster
-) -> None:
+def run_trials(queue: TrialQueue, store: Store, cluster: Cluster) -> None:
+    """Until the queue has none that can start."""
     cpus, gpus = cluster.trial_resources()
     os.environ["TUNE_DISABLE_AUTO_CALLBACK_LOGGERS"] = "1"
     os.environ["TUNE_DISABLE_SIGINT_HANDLER"] = "1"  # it would turn Ctrl-C into a normal return
@@ -110,11 +105,11 @@ def run_search(
     trainable = tune.with_parameters(_run_on_worker, store=store, threads=cpus)
     try:
         # Tune prints a banner at any verbosity.
-        with progress("Trials", total_images, "images") as bar, redirect_stdout(io.StringIO()):
+        with progress("Trials", queue.total_images, "images") as bar, redirect_stdout(io.StringIO()):
             tune.Tuner(
                 tune.with_resources(trainable, {"cpu": cpus, "gpu": gpus}),
                 tune_config=tune.TuneConfig(
-                    search_alg=_Searcher(search, streams, store, bar),
+                    search_alg=_Searcher(queue, store, bar),
                     num_samples=-1,
                     max_concurrent_trials=cluster.concurrent_trials(),
                     reuse_actors=True,

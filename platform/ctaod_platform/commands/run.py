@@ -3,7 +3,7 @@
 import argparse
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 from ctaod_core.errors import InputError
 from ctaod_core.settings import parse_settings
@@ -12,33 +12,47 @@ from ctaod_platform.commands import Outcome
 from ctaod_platform.config import apply_overrides, read_config
 from ctaod_platform.jobs import JOBS
 from ctaod_platform.store import Store
-from ctaod_platform.study import describe_study, run_study
 
 
 def execute(arguments: argparse.Namespace) -> Outcome:
     job = JOBS[arguments.job.removesuffix(".py")]()
     values = study_config(arguments.config) if arguments.config else job.default_config()
     origin = " with ".join(filter(None, [str(arguments.config or ""), "--set" if arguments.set else ""]))
-    values = _with_named_detectors(apply_overrides(values, arguments.set), Path())
+    values = _with_named_configs(apply_overrides(values, arguments.set), Path())
     spec = parse_settings(job.spec_type, values, origin)
 
     _require_lasting(arguments.store or os.environ.get("CTAOD_STORE"))
     store = Store(arguments.store, read_only=arguments.dry_run)
     with Cluster(spec.resources, store) as cluster:
-        for recipe in spec.recipes():
-            cluster.training_resources(recipe.training.batch_size)
-        study = job.plan(spec, store, cluster.device)
-        summary, text = (describe_study if arguments.dry_run else run_study)(study, cluster)
+        for batch_size in spec.training_batches():
+            cluster.training_resources(batch_size)
+        summary, text = job.run(spec, store, cluster, dry=arguments.dry_run)
     return Outcome(summary, text, int(any(trial["status"] == "failed" for trial in summary["trials"])))
 
 
 def study_config(path: Path) -> dict[str, Any]:
-    """A `detector` that names another config stands for that one's detector."""
+    """A `detector` that names another config stands for that one's detector, and a sweep for all of it."""
     values = {
         "name": "".join(letter if letter.isalnum() else "-" for letter in path.stem).strip("-"),
         **read_config(path),
     }
-    return _with_named_detectors(values, path.parent)
+    return _with_named_configs(values, path.parent)
+
+
+def _is_config(value: Any) -> TypeGuard[str]:
+    return isinstance(value, str) and value.lower().endswith((".yaml", ".yml"))
+
+
+def _with_named_configs(values: dict[str, Any], folder: Path) -> dict[str, Any]:
+    sweeps = values.get("sweeps")
+    for kind, sweep in sweeps.items() if isinstance(sweeps, dict) else ():
+        if _is_config(sweep):
+            values["sweeps"][kind] = _with_named_detectors(
+                read_config(folder / sweep), (folder / sweep).parent
+            )
+        elif isinstance(sweep, dict):
+            _with_named_detectors(sweep, folder)
+    return _with_named_detectors(values, folder)
 
 
 def _with_named_detectors(values: dict[str, Any], folder: Path) -> dict[str, Any]:
@@ -47,7 +61,7 @@ def _with_named_detectors(values: dict[str, Any], folder: Path) -> dict[str, Any
     ]
     for holder in (values, *streams):
         detector = holder.get("detector") if isinstance(holder, dict) else None
-        if isinstance(detector, str) and detector.lower().endswith((".yaml", ".yml")):
+        if _is_config(detector):
             holder["detector"] = read_config(folder / detector).get("detector")
             if holder["detector"] is None:
                 raise InputError(f"{folder / detector}: this config has no `detector` to take")

@@ -8,7 +8,7 @@ from ctaod_core.adaptation.methods import METHODS
 from ctaod_core.runtime import DeviceName
 from ctaod_core.settings import Settings
 from ctaod_platform.comparison import Comparison, Row
-from ctaod_platform.jobs import JOBS, Job
+from ctaod_platform.jobs import JOBS, StudyJob
 from ctaod_platform.plan import Plan
 from ctaod_platform.spaces import Grid, checked_space
 from ctaod_platform.specs import Name, RunSettings
@@ -57,7 +57,7 @@ class BenchmarkSpec(SelectingSpec):
 
 
 @JOBS.register("benchmark_adaptation")
-class BenchmarkAdaptation(Job):
+class BenchmarkAdaptation(StudyJob):
     spec_type = BenchmarkSpec
 
     def default_config(self) -> dict[str, Any]:

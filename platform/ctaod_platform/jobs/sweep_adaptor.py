@@ -7,7 +7,7 @@ from pydantic import Field, PositiveInt, model_validator
 from ctaod_core.adaptation.methods.align import AlignSettings
 from ctaod_core.runtime import DeviceName
 from ctaod_platform.comparison import Comparison, Row
-from ctaod_platform.jobs import JOBS, Job
+from ctaod_platform.jobs import JOBS, StudyJob
 from ctaod_platform.plan import Plan
 from ctaod_platform.spaces import Grid, checked_space
 from ctaod_platform.specs import OneOrMany
@@ -53,7 +53,7 @@ class SweepAdaptorSpec(SelectingSpec):
 
 
 @JOBS.register("sweep_adaptor")
-class SweepAdaptor(Job):
+class SweepAdaptor(StudyJob):
     spec_type = SweepAdaptorSpec
 
     def default_config(self) -> dict[str, Any]:

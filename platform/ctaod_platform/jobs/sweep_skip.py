@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
@@ -11,16 +11,26 @@ from ctaod_core.adaptation.statistics import SourceSettings
 from ctaod_core.runtime import DeviceName
 from ctaod_dashboards.tradeoff import group_settings, recommend
 from ctaod_platform.gains import gain_over_direct
-from ctaod_platform.jobs import JOBS, Job
-from ctaod_platform.plan import Plan
+from ctaod_platform.jobs import JOBS, StudyJob
+from ctaod_platform.plan import Plan, study_key
 from ctaod_platform.points import Points
 from ctaod_platform.search import Search
 from ctaod_platform.selection import Selection
-from ctaod_platform.spaces import MAX_POINTS, Axis, Point, Range, checked_space, grid, grid_size
+from ctaod_platform.spaces import (
+    MAX_POINTS,
+    Axis,
+    Point,
+    Range,
+    check_ranges,
+    checked_space,
+    grid,
+    grid_size,
+    integer_settings,
+)
 from ctaod_platform.specs import OneOrMany, RunSettings
 from ctaod_platform.stages.trials import Trial
 from ctaod_platform.store import Store
-from ctaod_platform.study import Study, Summary, study_key
+from ctaod_platform.study import Study, Summary
 from ctaod_platform.study_specs import SelectingSpec
 from ctaod_platform.synthetic import synthetic_study
 
@@ -49,15 +59,8 @@ class SweepSkipSpec(SelectingSpec):
 
     @model_validator(mode="after")
     def _valid_search(self) -> Self:
+        check_ranges(self.search, self.sampler, _SEARCHABLE)
         for name, axis in self.search.items():
-            if isinstance(axis, Range) and self.sampler == "grid":
-                raise ValueError(f"search.{name}: a grid needs a list of values; for a range set sampler=tpe")
-            if (
-                isinstance(axis, Range)
-                and name in _SEARCHABLE
-                and not _number_types(_SEARCHABLE[name].annotation)
-            ):
-                raise ValueError(f"search.{name}: only numbers have a range, so list the values")
             if isinstance(axis, Range) and name in _DECIDE_STATISTICS:
                 raise ValueError(
                     f"search.{name}: each value needs its own source statistics, so list the values"
@@ -67,7 +70,7 @@ class SweepSkipSpec(SelectingSpec):
 
 
 @JOBS.register("sweep_skip")
-class SweepSkip(Job):
+class SweepSkip(StudyJob):
     spec_type = SweepSkipSpec
 
     def default_config(self) -> dict[str, Any]:
@@ -94,7 +97,7 @@ class _Sweep:
         self._baselines = list(baselines.values())
         deciding = spec.model_dump(mode="json", include={"method", "search", "sampler", "seeds", "prune"})
         self._key = study_key("sweep_skip", plan, deciding, self._selection.validation)
-        integers = {name for name in spec.search if int in _number_types(_SEARCHABLE[name].annotation)}
+        integers = integer_settings(_SEARCHABLE)
         budget = None if spec.sampler == "grid" else spec.points
         self._points = Points(spec.search, integers, budget, plan.store, f"studies/{self._key}/points.json")
         self._chosen: Point | None = None
@@ -150,9 +153,3 @@ class _Sweep:
                 "gain": gain_over_direct(trials, search, self._plan),
             }
         return {"recommended": recommended, "selection": self._selection.rule}
-
-
-def _number_types(annotation: Any) -> set[type]:
-    return (
-        {annotation} if annotation in (int, float) else set().union(*map(_number_types, get_args(annotation)))
-    )

@@ -5,12 +5,12 @@ from typing import Any, Self
 from pydantic import model_validator
 
 from ctaod_core.runtime import DeviceName
-from ctaod_platform.jobs import JOBS, Job
-from ctaod_platform.plan import Plan
+from ctaod_platform.jobs import JOBS, StudyJob
+from ctaod_platform.plan import Plan, study_key
 from ctaod_platform.search import Search
 from ctaod_platform.specs import Recipe
 from ctaod_platform.store import Store
-from ctaod_platform.study import Study, study_key
+from ctaod_platform.study import Study
 from ctaod_platform.study_specs import StudySpec
 from ctaod_platform.synthetic import synthetic_study
 
@@ -26,7 +26,7 @@ class TrainSourceSpec(StudySpec):
 
 
 @JOBS.register("train_source")
-class TrainSource(Job):
+class TrainSource(StudyJob):
     spec_type = TrainSourceSpec
 
     def default_config(self) -> dict[str, Any]:

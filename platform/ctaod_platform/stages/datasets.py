@@ -7,7 +7,7 @@ from pathlib import Path
 from ctaod_core.data.class_maps import relabel
 from ctaod_core.data.dataset import Dataset
 from ctaod_core.data.files import recording_dependencies, signature
-from ctaod_core.data.indexing import files_key, index_dataset, scan_images
+from ctaod_core.data.indexing import dataset_key, files_key, index_dataset, scan_images
 from ctaod_core.data.reading import read_dataset
 from ctaod_core.data.scenes import SceneSettings, generate_scenes
 from ctaod_core.errors import InputError
@@ -28,6 +28,7 @@ class Datasets:
         self.root = Path(root).expanduser().absolute()
         self._read: dict[object, Dataset] = {}
         self._labelled: dict[object, Dataset] = {}
+        self._keyed: dict[object, tuple[Dataset, str]] = {}
         self.unmatched: dict[str, list[str]] = {}  # by dataset: classes that the detector lacks
 
     def require(self, specs: Iterable[DatasetSpec]) -> None:
@@ -76,6 +77,16 @@ class Datasets:
         if not dataset.labelled:
             raise InputError(f"{dataset.name}: a source needs labels, and none were found here")
         return dataset
+
+    def for_training(
+        self, spec: DatasetSpec, classes: Sequence[str], split: str = "train"
+    ) -> tuple[Dataset, str]:
+        """Indexed, and with its key. Hundreds of recipes may share it."""
+        spec = spec.model_copy(update={"split": spec.split or split})
+        if (request := (spec.model_dump_json(), tuple(classes))) not in self._keyed:
+            dataset = self.indexed(self.with_objects(spec, classes))
+            self._keyed[request] = dataset, dataset_key(dataset)
+        return self._keyed[request]
 
     def indexed(self, dataset: Dataset) -> Dataset:
         """Every image is opened once; after that, until a file changes, only its status is read."""

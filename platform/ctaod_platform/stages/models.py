@@ -1,21 +1,28 @@
 """The source model of a study: given weights, or a recipe whose result the store keeps."""
 
+import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+import torch
+
 from ctaod_core.adaptation.parts import Part, parts_of
 from ctaod_core.data.dataset import Dataset
-from ctaod_core.data.indexing import dataset_key
-from ctaod_core.detectors.backbones import Backbone, pretrained_file
+from ctaod_core.detectors.backbones import pretrained_file
 from ctaod_core.detectors.base import Detector
-from ctaod_core.detectors.faster_rcnn import FasterRcnn
 from ctaod_core.detectors.loading import load_detector, locate_weights, weights_key
+from ctaod_core.detectors.pyramid_detector import PyramidDetector, build_detector
 from ctaod_core.errors import InputError
+from ctaod_core.generalization.combination import Combination
 from ctaod_core.hashing import content_key
 from ctaod_platform.specs import Recipe, WeightsSpec
 from ctaod_platform.stages import stage_key
 from ctaod_platform.stages.datasets import Datasets
 from ctaod_platform.store import Store
+
+Curves = list[tuple[str, float, int]]  # name, value and step
 
 
 @dataclass(frozen=True)
@@ -25,7 +32,7 @@ class SourceModel:
     classes: tuple[str, ...]
     short_side: int
     parts: frozenset[Part]
-    backbone: str  # of a Faster R-CNN; else empty
+    backbone: str  # empty for a DETR
     given: WeightsSpec | None  # None: trained into the store
 
     @property
@@ -33,8 +40,20 @@ class SourceModel:
         return f"models/{self.key}/model.safetensors"
 
     @property
-    def curve_file(self) -> str:
-        return f"models/{self.key}/curve.json"
+    def record_file(self) -> str:
+        return f"models/{self.key}/training.json"
+
+    def is_in(self, store: Store) -> bool:
+        """Given weights need no place there."""
+        return self.given is not None or store.exists(self.file)
+
+    def curves(self, store: Store, prefix: str) -> Curves:
+        return [
+            (f"{prefix}/{name}", value, point["step"])
+            for point in store.read_json(self.record_file)["curve"]
+            for name, value in point.items()
+            if name != "step"
+        ]
 
     def load(self, store: Store) -> Detector:
         if self.given is None:
@@ -49,7 +68,8 @@ class SourceModel:
 class Training:
     model: SourceModel
     recipe: Recipe
-    datasets: list[Dataset]
+    datasets: Sequence[Dataset]
+    held_out: Sequence[Dataset]  # empty where the last checkpoint is kept
 
 
 def _given_key(spec: WeightsSpec) -> str:
@@ -62,7 +82,7 @@ def plan_given_model(spec: WeightsSpec) -> SourceModel:
     name = spec.weights
     if (path := Path(name).expanduser()).exists():  # workers have another working folder
         name, spec = path.absolute().name, spec.model_copy(update={"weights": str(path.absolute())})
-    backbone = detector.settings.backbone if isinstance(detector, FasterRcnn) else ""
+    backbone = detector.settings.backbone if isinstance(detector, PyramidDetector) else ""
     return SourceModel(
         _given_key(spec),
         name,
@@ -75,26 +95,31 @@ def plan_given_model(spec: WeightsSpec) -> SourceModel:
 
 
 def plan_training(recipe: Recipe, datasets: Datasets) -> Training:
-    backbone = Backbone(recipe.model.backbone, pretrained=False)  # a wrong one fails here, not on a worker
-    backbone.freeze_stages(recipe.training.frozen_stages)
-    own = [datasets.indexed(datasets.with_objects(spec, recipe.classes)) for spec in recipe.datasets]
-    trained = {label for dataset in own for label in dataset.objects.label[~dataset.objects.ignore].tolist()}
+    model, training = recipe.model, recipe.training
+    with torch.device("meta"):  # what cannot be built fails here, not on a worker
+        detector = build_detector(model, recipe.classes)
+        detector.backbone.freeze_stages(training.frozen_stages)
+        Combination(detector, recipe.objectives, training)
+    own, keys = zip(*(datasets.for_training(spec, recipe.classes) for spec in recipe.datasets), strict=True)
+    trained = {
+        label for dataset in own for label in np.unique(dataset.objects.label[~dataset.objects.ignore])
+    }
     if absent := [name for label, name in enumerate(recipe.classes) if label not in trained]:
-        raise InputError(f"detector.classes: the training datasets have no box of: {', '.join(absent)}")
-    start = weights_key(Path(pretrained_file(recipe.model.backbone))) if recipe.training.pretrained else None
-    data = [(dataset_key(dataset), spec.repeat) for dataset, spec in zip(own, recipe.datasets, strict=True)]
-    key = stage_key("model", data, start, recipe.model.plain(), recipe.training.plain())
-    name = f"faster-rcnn-{recipe.model.backbone}"
-    return Training(
-        SourceModel(
-            key,
-            name,
-            recipe.classes,
-            recipe.model.short_side,
-            parts_of(backbone),
-            recipe.model.backbone,
-            None,
-        ),
-        recipe,
-        own,
+        raise InputError(f"classes: the training datasets have no box of: {', '.join(absent)}")
+    judges = recipe.held_out if training.scored_checkpoints > 1 else ()
+    held_out = [datasets.for_training(spec, recipe.classes, "val") for spec in judges]
+    key = stage_key(
+        "model",
+        [(key, spec.repeat) for key, spec in zip(keys, recipe.datasets, strict=True)],
+        [key for _, key in held_out],
+        _pretrained_key(model.backbone) if training.pretrained else None,
+        recipe.model_dump(mode="json", include={"model", "training", "objectives"}),
     )
+    name, parts = f"{model.architecture}-{model.backbone}", parts_of(detector.backbone)
+    source = SourceModel(key, name, recipe.classes, model.short_side, parts, model.backbone, None)
+    return Training(source, recipe, own, [dataset for dataset, _ in held_out])
+
+
+@functools.cache
+def _pretrained_key(backbone: str) -> str:
+    return weights_key(Path(pretrained_file(backbone)))

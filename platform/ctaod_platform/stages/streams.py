@@ -58,13 +58,7 @@ class Stream:
 
     @property
     def frames(self) -> set[tuple[str, str]]:
-        """What its images show, whichever rendering of them it has: annotations and id."""
-        return {
-            # Synthetic scenes are named by their split first, and then by their conditions.
-            (dataset.name.partition(",")[0] if dataset.synthetic else dataset.name, image)
-            for dataset in {domain.dataset for domain in self.domains}
-            for image in dataset.table["id"].to_pylist()
-        }
+        return set().union(*map(frames_of, {domain.dataset for domain in self.domains}))
 
     def description(self) -> dict[str, Any]:
         """For reports, and for people who filter runs."""
@@ -88,6 +82,13 @@ class Stream:
         for domain in self.domains:
             replacements = functools.partial(corrupted, domain.shards) if domain.shards else None
             yield Segment(domain.name, domain.dataset, replacements, self.metric, domain.reset)
+
+
+def frames_of(dataset: Dataset) -> set[tuple[str, str]]:
+    """What its images show, whichever rendering of them it has: annotations and id."""
+    # Synthetic scenes are named by their streets first, and then by their conditions.
+    name = dataset.name.partition(",")[0] if dataset.synthetic else dataset.name
+    return {(name, image) for image in dataset.table["id"].to_pylist()}
 
 
 def is_clean(domain: DomainSpec) -> bool:

@@ -1,10 +1,11 @@
 """A trial: one method with one setting, over one stream."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +14,7 @@ import torch
 from ctaod_core.adaptation.loop import DomainResult, run_stream
 from ctaod_core.adaptation.method import Context
 from ctaod_core.adaptation.methods import METHODS
+from ctaod_core.data.dataset import Dataset
 from ctaod_core.metrics.memory import PeakMemory
 from ctaod_core.metrics.predictions import Predictions
 from ctaod_core.progress import Advance, no_progress
@@ -20,16 +22,19 @@ from ctaod_core.runtime import DeviceName, Runtime
 from ctaod_core.settings import Settings
 from ctaod_platform.code_version import code_version
 from ctaod_platform.specs import RunSettings
-from ctaod_platform.stages.models import SourceModel
+from ctaod_platform.stages.models import Curves, SourceModel
 from ctaod_platform.stages.streams import Domain, Stream
 from ctaod_platform.store import Store
 
 Result = dict[str, Any]  # `metrics`, `domains`, `run` and perhaps `pruned`; or `error`
 _CORNERS = ("x1", "y1", "x2", "y2")
+_CURVE_POINTS = 500
 
 
 @dataclass(frozen=True)
 class Trial:
+    owns_model: ClassVar[bool] = False  # then the training curves are its own, and not the study's
+
     id: str
     method: str
     settings: Settings
@@ -51,6 +56,32 @@ class Trial:
             "device": self.device,
         }
         return {**about, "seed": self.seed, **self.run.plain(), **self.settings.plain()}
+
+    def reported(self, stream: Stream) -> Sequence[Domain]:
+        """The domains, from the first on, that its `mAP` is over."""
+        return stream.domains
+
+    def further_scores(self, dataset: Dataset, predictions: Predictions) -> dict[str, float]:
+        return {}
+
+    def metrics(self, domains: Sequence[Mapping[str, Any]], stream: Stream, store: Store) -> dict[str, Any]:
+        return _over_domains(domains, stream.domains)
+
+    def curves(self, store: Store) -> Curves:
+        """Each signal against the batch's position in the stream, thinned. The store keeps every batch."""
+        steps = store.read_table(steps_file(self.id))
+        series = {
+            name: steps[name].to_numpy()
+            for name in steps.column_names
+            if name not in ("domain", "updated", "non_finite")
+        }
+        series["updates"] = steps["updated"].to_numpy().cumsum()
+        points = []
+        for name, values in series.items():
+            known = np.flatnonzero(np.isfinite(values))
+            thinned = known[::-1][:: max(math.ceil(len(known) / _CURVE_POINTS), 1)][::-1]  # keeps the last
+            points += [(f"stream/{name}", float(values[step]), int(step)) for step in thinned]
+        return points
 
 
 def result_file(trial_id: str) -> str:
@@ -140,18 +171,19 @@ def measure_trial(
                 "non_finite_steps": domain.non_finite_steps,
             }
             times = {"seconds": domain.seconds, "warmup_seconds": domain.warmup_seconds}
-            domains.append(
-                {"name": domain.name, "mAP": None, "AP50": None, **domain.scores, **counts, **times}
+            scores = domain.scores | trial.further_scores(
+                stream.domains[position].dataset, domain.predictions
             )
+            domains.append({"name": domain.name, "mAP": None, "AP50": None, **scores, **counts, **times})
             if pruned := _reason_to_prune(domains, trial.floor):
                 break
-    metrics = _over_domains(domains, stream.domains)
-    metrics |= {
-        "peak_memory_mb": memory.megabytes,
-        "forward_passes": method.forward_passes * metrics["forward_steps"],
-        "trained_parameters": method.trained_parameters,
-        "trained_share": method.trained_parameters / backbone_size,
-    }
+    metrics = trial.metrics(domains, stream, store) | {"peak_memory_mb": memory.megabytes}
+    if "forward_steps" in metrics:
+        metrics |= {
+            "forward_passes": method.forward_passes * metrics["forward_steps"],
+            "trained_parameters": method.trained_parameters,
+            "trained_share": method.trained_parameters / backbone_size,
+        }
     run = {
         **runtime.describe(),
         "step": "compiled" if method.is_compiled else "eager",

@@ -1,0 +1,118 @@
+"""Adapting the models that a study on splits has trained, to see whether the two gains add up."""
+
+import re
+from collections.abc import Callable, Iterator
+from typing import Annotated, Any, NamedTuple, Self
+
+from pydantic import Field, model_validator
+
+from ctaod_core.errors import InputError, unknown_name
+from ctaod_core.settings import Settings
+from ctaod_platform.gains import paired_gain
+from ctaod_platform.jobs.benchmark_adaptation import BenchmarkAdaptation, BenchmarkSpec, MethodSpec
+from ctaod_platform.spaces import Point
+from ctaod_platform.specs import Name, OneOrMany, RunSettings
+from ctaod_platform.split_comparison import SplitComparison
+from ctaod_platform.split_specs import RowSpec, SplitSpec
+from ctaod_platform.stages.trials import Trial
+from ctaod_platform.study import Study, Summary
+from ctaod_platform.study_specs import StreamSpec
+
+
+class ChainSpec(Settings):
+    streams: tuple[StreamSpec, ...] = Field(min_length=1)
+    methods: Annotated[tuple[MethodSpec, ...], Field(min_length=1), OneOrMany] = (MethodSpec(method="align"),)
+    splits: Annotated[tuple[Name, ...], OneOrMany] = ()  # whose models are adapted; default: all
+    run: RunSettings = RunSettings()
+
+    @model_validator(mode="after")
+    def _no_detectors(self) -> Self:
+        if any(stream.detector for stream in self.streams):
+            raise ValueError("these streams run on the splits' models, so they cannot name a `detector`")
+        return self
+
+
+class _Place(NamedTuple):
+    split: str
+    stream: str
+    row: str
+
+
+class Chain:
+    """A benchmark of adaptation, with a copy of each stream for each split, row and seed."""
+
+    def __init__(
+        self,
+        spec: ChainSpec,
+        name: str,
+        trained: SplitComparison,
+        chosen: Callable[[SplitSpec, RowSpec], Point | None],
+    ) -> None:
+        plan, self._rows = trained.plan, [row.name for row in trained.rows]
+        splits = {split.name: split for split in plan.spec.splits}
+        for absent in set(spec.splits) - splits.keys():
+            raise InputError(f"chain.splits: {unknown_name('split', absent, splits)}")
+        self._copies: dict[_Place, list[str]] = {}  # each seed's stream
+        streams: list[StreamSpec] = []
+        for split in (splits[each] for each in dict.fromkeys(spec.splits or splits)):
+            for row in trained.rows:
+                if (point := chosen(split, row)) is None:
+                    continue
+                for stream in spec.streams:
+                    own = self._copies[_Place(split.name, stream.name, row.name)] = []
+                    for seed in plan.seeds:
+                        label = re.sub(r"[^\w.-]", "-", f"{stream.name}.{split.name}.{row.name}")
+                        own.append(f"{label[:60]}.{len(streams) + 1}")
+                        recipe = plan.recipe(split, row, point, seed)
+                        streams.append(stream.model_copy(update={"name": own[-1], "detector": recipe}))
+        shared = plan.spec.model_dump(include={"data_root", "resources"})
+        self.study: Study | None = None
+        if streams:
+            benchmark = BenchmarkSpec(
+                name=name, streams=tuple(streams), methods=spec.methods, run=spec.run, **shared
+            )
+            self.study = BenchmarkAdaptation().plan(benchmark, plan.store, plan.device)
+
+    def gains(self, summary: Summary) -> Iterator[dict[str, Any]]:
+        """For each method beside the baseline's Direct-Test: each gain alone, both, and the excess."""
+        assert self.study is not None
+        cells, plan, trials = (
+            {row["name"]: row["streams"] for row in summary["rows"]},
+            self.study.plan,
+            self.study.search.trials,
+        )
+
+        def trials_of(place: _Place, method: str) -> list[Trial]:
+            own = [cells[method].get(stream) for stream in self._copies.get(place, ())]
+            return [trials[each] for cell in own for each in cell["trials"]] if all(own) else []
+
+        for place in self._copies:
+            baseline = place._replace(row=self._rows[0])
+            for method in (name for name in cells if name != "direct" and place != baseline):
+                corners = [
+                    trials_of(*corner)
+                    for corner in (
+                        (baseline, "direct"),
+                        (place, "direct"),
+                        (baseline, method),
+                        (place, method),
+                    )
+                ]
+                if all(corners):
+                    neither, generalized, adapted, both = corners
+                    yield {
+                        **place._asdict(),
+                        "method": method,
+                        "mAP": sum(self.study.search.results[each.id]["metrics"]["mAP"] for each in neither)
+                        / len(neither),
+                        "training": paired_gain(generalized, neither, plan),
+                        "adapting": paired_gain(adapted, neither, plan),
+                        "both": paired_gain(both, neither, plan),
+                        # Two differences are averaged, so the one of differences is twice that.
+                        "excess": {
+                            name: 2 * value
+                            for name, value in paired_gain(
+                                both + neither, generalized + adapted, plan
+                            ).items()
+                        },
+                    }

@@ -1,0 +1,57 @@
+"""The stages that a study needs before its trials can run, and which of them the store lacks."""
+
+from typing import Any
+
+from ctaod_core.runtime import DeviceName
+from ctaod_platform.specs import JobSpec, Recipe
+from ctaod_platform.stages.datasets import Datasets
+from ctaod_platform.stages.models import SourceModel, Training, plan_training
+from ctaod_platform.stages.shards import Shard
+from ctaod_platform.stages.statistics import Statistics
+from ctaod_platform.stages.streams import Stream
+from ctaod_platform.store import Store
+
+
+class Stages:
+    def __init__(self, spec: JobSpec, store: Store, device: DeviceName) -> None:
+        self.spec, self.store, self.device = spec, store, device
+        self.datasets = Datasets(store, spec.data_root)
+        self.streams: dict[str, Stream] = {}
+        self.shards: dict[str, Shard] = {}
+        # These two grow as trials are made.
+        self.trainings: dict[str, Training] = {}
+        self.statistics: dict[str, Statistics] = {}
+        self._checked: dict[str, Training] = {}
+
+    @property
+    def synthetic(self) -> bool:
+        return any(stream.synthetic for stream in self.streams.values())
+
+    @property
+    def trial_conditions(self) -> tuple[DeviceName, dict[str, Any]]:
+        """Part of a trial's identity: FPS and memory are results too, and these decide them."""
+        return self.device, self.spec.resources.model_dump(
+            include={"compile", "cpus_per_trial", "gpus_per_trial"}
+        )
+
+    def describe(self, stream: str) -> dict[str, Any]:
+        return {"name": stream, **self.streams[stream].description()}
+
+    def checked_training(self, recipe: Recipe) -> Training:
+        if (text := recipe.model_dump_json()) not in self._checked:
+            self._checked[text] = plan_training(recipe, self.datasets)
+        return self._checked[text]
+
+    def trained_model(self, recipe: Recipe) -> SourceModel:
+        """Adds its training to the stages."""
+        training = self.checked_training(recipe)
+        return self.trainings.setdefault(training.model.key, training).model
+
+    def missing_shards(self) -> list[Shard]:
+        return [shard for shard in self.shards.values() if not self.store.exists(shard.name)]
+
+    def missing_trainings(self) -> list[Training]:
+        return [each for each in self.trainings.values() if not self.store.exists(each.model.file)]
+
+    def missing_statistics(self) -> list[Statistics]:
+        return [stage for stage in self.statistics.values() if not self.store.exists(stage.name)]
