@@ -70,6 +70,9 @@ class Backbone(nn.Module, ABC):
     def before_stage(self, stage: int) -> list[nn.Module | nn.Parameter]:
         """The stem, and the stages before this one, counted from 0."""
 
+    def freeze_outputs(self, count: int) -> None:
+        """For a pyramid that does not read the first maps: DDP waits for the gradient of all that trains."""
+
     def freeze_stages(self, count: int) -> None:
         """Counted as in detectron2: 1 freezes the stem, 2 the first stage too, and 5 everything."""
         if count > len(STAGE_STRIDES):
@@ -106,6 +109,9 @@ class StagedBackbone(Backbone):
             return [norm(stage).permute(0, 3, 1, 2) for norm, stage in zip(self.norms, stages, strict=True)]
         return stages
 
+    def freeze_outputs(self, count: int) -> None:
+        self.norms[:count].requires_grad_(False)
+
     def stage(self, number: int) -> nn.Module:
         name, children = self.body.feature_info.module_name()[number], dict(self.body.named_children())
         if (stage := children.get(name.replace(".", "_"))) is None:
@@ -128,6 +134,7 @@ class VitBackbone(Backbone):
     def __init__(self, model: str, options: dict[str, Any]) -> None:
         super().__init__()
         self.body = timm.create_model(model, num_classes=0, dynamic_img_size=True, **options)
+        self.body.attn_pool = self.body.fc_norm = None  # only the classifier reads these
         self.channels = [self.body.embed_dim] * 4
         self._ends = [len(self.body.blocks) * quarter // 4 for quarter in range(5)]
 

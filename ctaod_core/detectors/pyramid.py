@@ -26,6 +26,7 @@ class FeaturePyramid(nn.Module):
 
     def __init__(self, backbone: Backbone, channels: int, *, first: int = 0, norm: bool = False) -> None:
         super().__init__()
+        backbone.freeze_outputs(first)
         stages = list(zip(backbone.channels, backbone.strides, STAGE_STRIDES, strict=True))[first:]
         self.lateral = nn.ModuleList(
             _lateral(width, channels, stride // wanted, norm=norm) for width, stride, wanted in stages

@@ -47,6 +47,9 @@ class Combination(nn.Module):
         )
         self.objectives = nn.ModuleList(self._in_turn)
 
+    def gathers(self, share: int) -> bool:
+        return any(objective.gathers(share) for objective in self._in_turn)
+
     def augmented(self, image: Image.Image, random: Generator) -> Image.Image:
         for objective in self._in_turn:
             image = objective.augmented(image, random)

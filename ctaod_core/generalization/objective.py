@@ -45,6 +45,10 @@ class Objective(nn.Module):
         super().__init__()
         self.settings = settings
 
+    def gathers(self, share: int) -> bool:
+        """Whether it reads from the other workers, when each holds so many images of a batch."""
+        return False
+
     def augmented(self, image: Image.Image, random: Generator) -> Image.Image:
         """In a loader thread. Nothing in the image may move."""
         return image

@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -70,6 +71,10 @@ class Trainer:
         self._rank, self._workers = rank_and_workers()
         if settings.batch_size % self._workers:
             raise InputError(f"batch_size {settings.batch_size} cannot be split over {self._workers} workers")
+        if self._workers > 1 and self._combination.gathers(settings.batch_size // self._workers):
+            # Each worker checks its compiled step by repeating it, on shapes of its own. A gather in that
+            # step would then meet another worker's all-reduce, and both would wait for ever.
+            runtime = replace(runtime, compiles=False)
         self._losses: nn.Module = _Losses(self._combination, runtime)
         if self._workers > 1:
             self._losses = nn.parallel.DistributedDataParallel(

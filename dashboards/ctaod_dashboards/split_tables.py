@@ -65,14 +65,25 @@ def target_tables(split: Split) -> Iterator[str]:
 
 def costs_table(rows: Sequence[Row]) -> str:
     def cells(scores: Mapping[str, Any]) -> list[str]:
-        mean = {name.removeprefix("image_"): estimate["mean"] for name, estimate in sorted(scores.items())}
-        costs = [f"{mean['fps']:.1f}", f"{mean['peak_memory_mb']:.0f}", f"{mean['training_fps']:.1f}"]
-        if not mean.get("decorrelation_before"):
+        mean = {name: estimate["mean"] for name, estimate in scores.items()}
+        training = (
+            f"{mean['training_fps']:.1f} on {mean['training_workers']:g} x {mean['training_threads']:g}"
+        )
+        costs = [f"{mean['fps']:.1f}", f"{mean['peak_memory_mb']:.0f}", training]
+        of = "" if "weight_spread" in mean else "image_"  # RAPT's weights, or else StableNet's
+        if not mean.get(f"{of}decorrelation_before"):
             return [*costs, "", ""]
-        cut = 1 - mean["decorrelation_after"] / mean["decorrelation_before"]
-        return [*costs, f"{mean['weight_spread']:.2f}", f"{cut:.0%}"]
+        cut = 1 - mean[f"{of}decorrelation_after"] / mean[f"{of}decorrelation_before"]
+        return [*costs, f"{mean[f'{of}weight_spread']:.2f}", f"{cut:.0%}"]
 
-    header = ["Cost", "FPS", "Peak MB", "Training FPS", "Weight spread", "Decorrelation cut"]
+    header = [
+        "Cost",
+        "FPS",
+        "Peak MB",
+        "Training FPS, on workers x threads",
+        "Weight spread",
+        "Decorrelation cut",
+    ]
     return table(header, [[label_of(row), *cells(row["scores"])] for row in rows])
 
 

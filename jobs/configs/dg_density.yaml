@@ -7,6 +7,8 @@ training: {preset: rapt-paper, frozen_stages: 2}
 rows:
   - plain
   - {name: retinanet, settings: {lr: 0.01}}
-  - {name: rapt, settings: {class_loss: binary}}
+  - rapt
+  # As the paper trains it. Its difference from plain training is that of the loss too.
+  - {name: rapt-binary, objectives: rapt, settings: {class_loss: binary}}
 seeds: [0, 1, 2]
 resources: {device: cuda, training_workers: 8, checkpoint_steps: 5000}

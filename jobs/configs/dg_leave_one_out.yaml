@@ -10,6 +10,8 @@ rows:
   - jigen
   - rsc
   - stablenet
-  - {name: rapt, settings: {class_loss: binary}}
+  - rapt
+  # As the paper trains it. Its difference from plain training is that of the loss too.
+  - {name: rapt-binary, objectives: rapt, settings: {class_loss: binary}}
 seeds: [0, 1, 2]
 resources: {device: cuda, training_workers: 8, checkpoint_steps: 5000}

@@ -26,9 +26,13 @@ class ChainSpec(Settings):
     run: RunSettings = RunSettings()
 
     @model_validator(mode="after")
-    def _no_detectors(self) -> Self:
+    def _valid(self) -> Self:
         if any(stream.detector for stream in self.streams):
             raise ValueError("these streams run on the splits' models, so they cannot name a `detector`")
+        if len({stream.name for stream in self.streams}) < len(self.streams):
+            raise ValueError("two streams have one name; give each its own")
+        if any("direct" in (each.method, each.name) for each in self.methods):
+            raise ValueError("leave `direct` out of the methods: each of them is compared with it")
         return self
 
 

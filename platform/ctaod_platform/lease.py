@@ -6,7 +6,6 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ctaod_platform.console import note
 from ctaod_platform.store import Store
 
 RENEW_SECONDS = 1.0
@@ -20,12 +19,14 @@ def _holder(store: Store, name: str) -> bytes:
         return b""
 
 
+def is_leased(store: Store, name: str) -> bool:
+    return bool(_holder(store, name))
+
+
 @contextmanager
-def lease(store: Store, name: str, work: str) -> Iterator[None]:
+def lease(store: Store, name: str) -> Iterator[None]:
     """Waits while another job renews the lease. A dead job's stops changing, so no clocks need agree."""
     own, released = uuid.uuid4().hex.encode(), threading.Event()
-    if _holder(store, name):
-        note(f"Another job may be {work}; waiting for it")
     while (seen := _holder(store, name)) != own:
         missed = 0
         while seen and missed < _MISSED_RENEWALS:

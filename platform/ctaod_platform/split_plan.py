@@ -7,6 +7,7 @@ from ctaod_core.adaptation.methods.direct import DirectSettings
 from ctaod_core.data.dataset import Dataset
 from ctaod_core.errors import InputError
 from ctaod_core.runtime import DeviceName
+from ctaod_core.settings import parse_settings
 from ctaod_platform.spaces import Point
 from ctaod_platform.specs import DatasetSpec, Recipe, TrainingDatasetSpec
 from ctaod_platform.split_specs import RowSpec, SplitSpec, SplitStudySpec
@@ -102,10 +103,9 @@ class SplitPlan(Stages):
             for corruption in self.spec.held_out_corruptions
             if not domain.corruption
         ]
-        domains = (*split.targets, *held_out, *corrupted)
-        stream, shards = plan_stream(
-            StreamSpec(name=split.name, domains=domains), self.datasets, split.classes
-        )
+        domains = {"name": split.name, "domains": (*split.targets, *held_out, *corrupted)}
+        spec = parse_settings(StreamSpec, domains, f"split '{split.name}'")
+        stream, shards = plan_stream(spec, self.datasets, split.classes)
         for domain in stream.domains:
             if not domain.dataset.labelled:
                 raise InputError(f"split '{split.name}': {domain.dataset.name} has no labels to score")
@@ -114,8 +114,10 @@ class SplitPlan(Stages):
         sources = [self.datasets.for_training(source, split.classes)[0] for source in trained_on]
         _require_apart(split, "source", sources, "target", targets)
         _require_apart(split, "held-out data", choosing, "target", targets)
-        if split.held_out:
-            _require_apart(split, "source", sources, "held-out data", choosing)
+        for number, dataset in enumerate(choosing):
+            # A duplicate within one dataset is no reason to refuse its own last images.
+            others = [source for own, source in enumerate(sources) if split.held_out or own != number]
+            _require_apart(split, "source", others, "held-out data", [dataset])
         self.streams[split.name] = stream
         self.shards |= {shard.name: shard for shard in shards}
         judges = self._datasets_of(split.targets if self.spec.validation == "oracle" else held_out)

@@ -123,14 +123,14 @@ class RowSpec(Settings):
     @classmethod
     def _from_name(cls, value: Any) -> Any:
         value = {"name": value.replace(" ", "").lower()} if isinstance(value, str) else value
-        if not isinstance(value, Mapping) or "name" not in value or "objectives" in value:
+        if not isinstance(value, Mapping) or "name" not in value:
             return value
         parts, own = str(value["name"]).split("+"), value.get("settings") or {}
         named = next(({"architecture": part} for part in parts if part in ARCHITECTURES.names()), {})
         objectives = [part for part in parts if part not in named.values()]
         return {
-            **value,
             "objectives": objectives,
+            **value,
             "settings": {**named, **own} if isinstance(own, Mapping) else own,
         }
 

@@ -3,6 +3,9 @@
 import copy
 import io
 import itertools
+import subprocess
+import sys
+from datetime import timedelta
 
 import numpy as np
 import pytest
@@ -10,6 +13,7 @@ import torch
 from torch.nn import functional
 
 from ctaod_core import seeded
+from ctaod_core.data.dataset import concatenate
 from ctaod_core.data.records import Images
 from ctaod_core.errors import InputError
 from ctaod_core.generalization.combination import Combination, parse_objectives
@@ -21,7 +25,7 @@ from ctaod_core.runtime import Runtime
 from ctaod_core.training.batches import TrainingBatches
 from ctaod_core.training.loop import Trainer
 from ctaod_core.training.settings import TrainingSettings
-from support import FP32, TINY_TRAINING, labelled_batch, scenes, tiny_detector, tiny_retinanet
+from support import FP32, ROOT, TINY_TRAINING, labelled_batch, scenes, tiny_detector, tiny_retinanet
 
 CHANGING = ["corruption", "jigen", "norm-perturbation", "rapt", "rsc", "stablenet", "weight-averaging"]
 SETTINGS = TrainingSettings(**TINY_TRAINING, steps=4, short_sides=(64, 96))
@@ -95,7 +99,12 @@ def test_all_that_fit_a_detector_combine_in_bf16_and_the_rest_refuse(build, refu
 
 
 @pytest.mark.parametrize(
-    "objectives", ["plain", {"rapt": {"inner_steps": 2, "kmeans_steps": 1}, "norm-perturbation": {}}]
+    "objectives",
+    [
+        "plain",
+        {"rapt": {"inner_steps": 2, "kmeans_steps": 1}, "norm-perturbation": {}},
+        {"jigen": {}, "stablenet": {"inner_steps": 2}},
+    ],
 )
 def test_the_training_step_is_one_graph(objectives):
     combination, batch = (
@@ -106,6 +115,38 @@ def test_the_training_step_is_one_graph(objectives):
     torch.testing.assert_close(
         torch.compile(combination, backend="eager", fullgraph=True)(batch), combination(batch)
     )
+
+
+def test_all_that_trains_gets_a_gradient_as_ddp_requires():
+    for detector in (tiny_retinanet(backbone="swin-mini"), tiny_retinanet(backbone="vit-mini")):
+        batch = batch_of([0, 1])
+        sum(detector(batch.images, batch.targets).mean_losses().values()).backward()
+        assert not [
+            name for name, each in detector.named_parameters() if each.requires_grad and each.grad is None
+        ]
+
+
+def _train_with_a_checked_step(rank, meeting):
+    torch.distributed.init_process_group("gloo", meeting, timedelta(seconds=20), world_size=2, rank=rank)
+    torch.compile = lambda function: function
+    # One image has more boxes than the others, so that one worker alone meets a new shape.
+    source = concatenate([scenes(7), scenes(1, pedestrians=40)])
+    settings = TrainingSettings(**{**TINY_TRAINING, "batch_size": 2}, steps=8)
+    batches, runtime = TrainingBatches([source], [1], settings, 128), Runtime.select("cpu", "fp32", True)
+    list(Trainer(tiny_detector(), batches, settings, runtime, "rapt+stablenet").steps())
+
+
+@pytest.mark.slow
+def test_workers_that_gather_stay_in_step_when_asked_to_compile(tmp_path):
+    program = f"""
+import sys; sys.path[:0] = [{str(ROOT / "tests")!r}, {str(ROOT / "tests/core")!r}]
+import test_objectives; test_objectives._train_with_a_checked_step(int(sys.argv[1]), sys.argv[2])
+"""
+    workers = [
+        subprocess.Popen([sys.executable, "-c", program, rank, (tmp_path / "meeting").as_uri()])
+        for rank in "01"
+    ]
+    assert [worker.wait(300) for worker in workers] == [0, 0]
 
 
 def test_a_combination_has_one_spelling():

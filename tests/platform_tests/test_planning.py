@@ -164,7 +164,7 @@ def test_a_lease_excludes_a_live_holder_and_outlasts_a_dead_one(tmp_path, monkey
 
     def work(delay):
         time.sleep(delay)
-        with lease(store, "held", "working"):
+        with lease(store, "held"):
             events.append("in")
             time.sleep(2)  # longer than it takes to give up on a dead holder
             events.append("out")

@@ -128,8 +128,10 @@ def test_the_full_config_plans_every_sweep_on_the_papers_datasets(paper_data, tm
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("job", "trials"), [("sweep_rapt", 8)])
-def test_the_default_sweep(job, trials, tmp_path):
-    result = run_job(job, "--store", tmp_path / "store", home=tmp_path / "home", timeout=1800)
-    assert result["synthetic"] and [trial["status"] for trial in result["trials"]] == ["finished"] * trials
-    assert all(trial["metrics"]["held_out_mAP"] > 0.3 for trial in result["trials"])
+@pytest.mark.parametrize("job", ["sweep_rapt", "sweep_all"])
+def test_the_default_sweep(job, tmp_path):
+    result = run_job(job, "--store", tmp_path / "store", home=tmp_path / "home", timeout=3000)
+    assert result["synthetic"] and {trial["status"] for trial in result["trials"]} == {"finished"}
+    trained = [trial["metrics"] for trial in result["trials"] if "split" in trial["params"]]
+    assert len(trained) == 8 and all(each["held_out_mAP"] > 0.3 for each in trained)
+    assert job == "sweep_rapt" or len(result["chain"]) == 2

@@ -41,6 +41,10 @@ class Rapt(Objective):
         fitting = max(settings.group_regions // detector.settings.training_regions, 1)
         self._group = max(n for n in range(1, fitting + 1) if training.batch_size % n == 0)  # images
 
+    def gathers(self, share: int) -> bool:
+        """A group that spans workers is weighed whole by each of them."""
+        return share % self._group > 0
+
     def revised(self, detector: Any, batch: Batch, output: DetectorOutput) -> tuple[DetectorOutput, Signals]:
         with torch.no_grad(), torch.autocast(batch.step.device.type, enabled=False):
             weights, signals = self.weights(batch, output)
@@ -60,7 +64,7 @@ class Rapt(Objective):
             (regions.shares > 0)[..., None],
         ]
         table, seeds, own = torch.cat(described, -1), batch.targets.seeds, slice(0, images)
-        if images % group:  # a group spans workers, each of which then weighs all of it
+        if self.gathers(images):
             own = own_rows(images)
             wanted = slice(own.start // group * group, -(-own.stop // group) * group)
             table, seeds = whole_batch(table)[wanted], whole_batch(seeds)[wanted]

@@ -34,6 +34,9 @@ class StableNet(Objective):
             "saved", torch.zeros(batches, training.batch_size, detector.settings.pyramid_channels)
         )
 
+    def gathers(self, share: int) -> bool:
+        return True
+
     def revised(self, detector: Any, batch: Batch, output: DetectorOutput) -> tuple[DetectorOutput, Signals]:
         batches, images, _ = self.saved.shape
         with torch.no_grad(), torch.autocast(batch.step.device.type, enabled=False):

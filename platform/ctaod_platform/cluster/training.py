@@ -6,6 +6,7 @@ import uuid
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +19,13 @@ from ray.train.torch import TorchConfig, TorchTrainer
 from ctaod_core.runtime import DeviceName, Runtime
 from ctaod_platform.cluster.connection import Cluster
 from ctaod_platform.console import note, progress
-from ctaod_platform.lease import lease
+from ctaod_platform.lease import is_leased, lease
 from ctaod_platform.stages.fitting import Fitting
 from ctaod_platform.stages.models import Training
 from ctaod_platform.store import Store
 
 _HEARTBEAT_SECONDS = 2
+_PATIENCE_SECONDS = 2 * 3600  # the other workers wait while the first scores a checkpoint
 _STATE_FILE = "state.pt"
 
 
@@ -46,6 +48,10 @@ class _Job:
         return f"{self.scratch}/heartbeat.json"
 
     @property
+    def lease(self) -> str:
+        return f"scratch/lease-{self.training.model.key}"
+
+    @property
     def steps(self) -> int:
         return self.training.recipe.training.steps
 
@@ -63,13 +69,17 @@ class _FileRendezvous(Backend):
 
     def on_start(self, worker_group: Any, backend_config: Any) -> None:
         meeting = (Path(tempfile.gettempdir()) / f"ctaod-{uuid.uuid4().hex}").as_uri()
-        worker_group.execute(_join_group, backend_config.backend, meeting)
+        worker_group.execute(_join_group, backend_config.backend, meeting, backend_config.timeout_s)
 
 
-def _join_group(backend: str, meeting: str) -> None:
+def _join_group(backend: str, meeting: str, seconds: int) -> None:
     context = train.get_context()
     torch.distributed.init_process_group(
-        backend, meeting, world_size=context.get_world_size(), rank=context.get_world_rank()
+        backend,
+        meeting,
+        timedelta(seconds=seconds),
+        world_size=context.get_world_size(),
+        rank=context.get_world_rank(),
     )
 
 
@@ -106,11 +116,13 @@ def train_models(trainings: Sequence[Training], store: Store, cluster: Cluster) 
         while jobs or running:
             while jobs and len(running) < at_once:
                 job = jobs.popleft()
+                if is_leased(store, job.lease):
+                    note(f"Another job may be training {job.training.model.name}; waiting for it")
                 running[start.remote(job, on_loopback)] = job
             for task in ray.wait(list(running), timeout=_HEARTBEAT_SECONDS)[0]:
                 job = running.pop(task)
                 finished += job.steps
-                if cause := ray.get(task):
+                if cause := _failure_of(task, job):
                     failures[job.training.model.key] = cause
             beats = [beat for job in running.values() if (beat := job.last_beat())]
             bar.set_postfix_str(", ".join(f"loss {beat['loss']}" for beat in beats[:2]), refresh=False)
@@ -118,22 +130,23 @@ def train_models(trainings: Sequence[Training], store: Store, cluster: Cluster) 
     return failures
 
 
-def _train(job: _Job, on_loopback: bool) -> str:
-    """Why it failed, or nothing."""
-    store, model = job.store, job.training.model
-    with lease(store, f"scratch/lease-{model.key}", "training this model"):
-        if not model.is_in(store):
-            try:
-                _fit(job, on_loopback)
-            except train.TrainingFailedError as error:  # its checkpoints stay, for the next run
-                return f"training {model.name} failed: {str(error).strip().splitlines()[-1]}"
-            store.delete_folder(job.scratch)
+def _failure_of(task: Any, job: _Job) -> str:
+    try:
+        ray.get(task)
+    except ray.exceptions.RayError as error:  # Its checkpoints stay, for the next run.
+        return f"training {job.training.model.name} failed: {str(error).strip().splitlines()[-1]}"
+    if job.training.model.is_in(job.store):
+        return ""
     lr = job.training.recipe.training.lr
-    return (
-        ""
-        if model.is_in(store)
-        else f"training diverged: the weights are no longer finite; lower training.lr from {lr}"
-    )
+    return f"training diverged: the weights are no longer finite; lower training.lr from {lr}"
+
+
+def _train(job: _Job, on_loopback: bool) -> None:
+    store, model = job.store, job.training.model
+    with lease(store, job.lease):
+        if not model.is_in(store):
+            _fit(job, on_loopback)
+            store.delete_folder(job.scratch)
 
 
 def _fit(job: _Job, on_loopback: bool) -> None:
@@ -141,7 +154,9 @@ def _fit(job: _Job, on_loopback: bool) -> None:
     trainer = TorchTrainer(
         _train_on_worker,
         train_loop_config={"job": ray.put(job)},
-        torch_config=(_LoopbackConfig if on_loopback else TorchConfig)("nccl" if on_gpu else "gloo"),
+        torch_config=(_LoopbackConfig if on_loopback else TorchConfig)(
+            "nccl" if on_gpu else "gloo", timeout_s=_PATIENCE_SECONDS
+        ),
         scaling_config=train.ScalingConfig(
             num_workers=job.workers, use_gpu=on_gpu, resources_per_worker={"CPU": job.threads}
         ),

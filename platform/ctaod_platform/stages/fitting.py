@@ -66,7 +66,9 @@ class Fitting:
         metrics = {
             **self._trainer.mean_signals(),
             "chosen_step": self._choice.step if self._choice.scores else settings.steps,
-            "training_fps": settings.steps * settings.batch_size / self._seconds / self._workers,
+            "training_fps": settings.steps * settings.batch_size / self._seconds,
+            "training_workers": self._workers,
+            "training_threads": torch.get_num_threads(),
         }
         store.write_json(self._model.record_file, {"metrics": metrics, "curve": self._curve})
         store.write(self._model.file, detector_bytes(self._detector))
