@@ -22,7 +22,7 @@ BACKBONES: dict[str, tuple[str, dict[str, Any]]] = {
     "dinov2-s": ("vit_small_patch14_dinov2.lvd142m", {}),
     "dinov2-b": ("vit_base_patch14_dinov2.lvd142m", {}),
     "dinov2-l": ("vit_large_patch14_dinov2.lvd142m", {}),
-    "resnet-mini": ("resnet18", {"layers": (1, 1, 1, 1), "channels": (32, 48, 64, 96), "stem_width": 16}),
+    "resnet-mini": ("resnet18", {"layers": (1, 1, 1, 1), "channels": (32, 48, 64, 96)}),
     "swin-mini": (
         "swin_tiny_patch4_window7_224",
         {

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
+from statistics import fmean
 from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import Field, model_validator
@@ -13,10 +14,13 @@ from ctaod_platform.jobs.benchmark_adaptation import BenchmarkAdaptation, Benchm
 from ctaod_platform.spaces import Point
 from ctaod_platform.specs import Name, OneOrMany, RunSettings
 from ctaod_platform.split_comparison import SplitComparison
-from ctaod_platform.split_specs import RowSpec, SplitSpec
+from ctaod_platform.split_specs import SplitSpec
+from ctaod_platform.split_study_specs import RowSpec
 from ctaod_platform.stages.trials import Trial
 from ctaod_platform.study import Study, Summary
 from ctaod_platform.study_specs import StreamSpec
+
+_LONGEST_NAME = 60  # of a stream, which leaves room for its validation stream's
 
 
 class ChainSpec(Settings):
@@ -65,8 +69,12 @@ class Chain:
                 for stream in spec.streams:
                     own = self._copies[_Place(split.name, stream.name, row.name)] = []
                     for seed in plan.seeds:
-                        label = re.sub(r"[^\w.-]", "-", f"{stream.name}.{split.name}.{row.name}")
-                        own.append(f"{label[:60]}.{len(streams) + 1}")
+                        label = re.sub(r"[^\w.-]", "-", f"{stream.name}.{split.name}.{row.name}.seed{seed}")
+                        own.append(
+                            label
+                            if len(label) <= _LONGEST_NAME
+                            else f"{label[:_LONGEST_NAME]}.{len(streams)}"
+                        )
                         recipe = plan.recipe(split, row, point, seed)
                         streams.append(stream.model_copy(update={"name": own[-1], "detector": recipe}))
         shared = plan.spec.model_dump(include={"data_root", "resources"})
@@ -78,45 +86,31 @@ class Chain:
             self.study = BenchmarkAdaptation().plan(benchmark, plan.store, plan.device)
 
     def gains(self, summary: Summary) -> Iterator[dict[str, Any]]:
-        """For each method beside the baseline's Direct-Test: each gain alone, both, and the excess."""
+        """For each row and method: what each gains alone, what both do, and the excess."""
         assert self.study is not None
-        cells, plan, trials = (
-            {row["name"]: row["streams"] for row in summary["rows"]},
-            self.study.plan,
-            self.study.search.trials,
-        )
+        cells, study = {row["name"]: row["streams"] for row in summary["rows"]}, self.study
 
         def trials_of(place: _Place, method: str) -> list[Trial]:
             own = [cells[method].get(stream) for stream in self._copies.get(place, ())]
-            return [trials[each] for cell in own for each in cell["trials"]] if all(own) else []
+            return [study.search.trials[each] for cell in own for each in cell["trials"]] if all(own) else []
 
         for place in self._copies:
             baseline = place._replace(row=self._rows[0])
             for method in (name for name in cells if name != "direct" and place != baseline):
-                corners = [
-                    trials_of(*corner)
-                    for corner in (
-                        (baseline, "direct"),
-                        (place, "direct"),
-                        (baseline, method),
-                        (place, method),
-                    )
-                ]
+                corners = [trials_of(model, way) for way in ("direct", method) for model in (baseline, place)]
                 if all(corners):
-                    neither, generalized, adapted, both = corners
-                    yield {
-                        **place._asdict(),
-                        "method": method,
-                        "mAP": sum(self.study.search.results[each.id]["metrics"]["mAP"] for each in neither)
-                        / len(neither),
-                        "training": paired_gain(generalized, neither, plan),
-                        "adapting": paired_gain(adapted, neither, plan),
-                        "both": paired_gain(both, neither, plan),
-                        # Two differences are averaged, so the one of differences is twice that.
-                        "excess": {
-                            name: 2 * value
-                            for name, value in paired_gain(
-                                both + neither, generalized + adapted, plan
-                            ).items()
-                        },
-                    }
+                    yield {**place._asdict(), "method": method, **_gains(study, *corners)}
+
+
+def _gains(
+    study: Study, neither: list[Trial], generalized: list[Trial], adapted: list[Trial], both: list[Trial]
+) -> Summary:
+    # This is the mean of two differences, and the excess is their sum.
+    half = paired_gain(both + neither, generalized + adapted, study.plan)
+    return {
+        "mAP": fmean(study.search.results[trial.id]["metrics"]["mAP"] for trial in neither),
+        "training": paired_gain(generalized, neither, study.plan),
+        "adapting": paired_gain(adapted, neither, study.plan),
+        "both": paired_gain(both, neither, study.plan),
+        "excess": {name: 2 * value for name, value in half.items()},
+    }

@@ -16,7 +16,8 @@ from ctaod_platform.points import Points
 from ctaod_platform.search import Search
 from ctaod_platform.spaces import Point, grid, integer_settings
 from ctaod_platform.split_plan import SplitPlan
-from ctaod_platform.split_specs import RowSpec, SplitSpec
+from ctaod_platform.split_specs import SplitSpec
+from ctaod_platform.split_study_specs import RowSpec
 from ctaod_platform.stages import stage_key
 from ctaod_platform.stages.split_trials import SplitTrial
 from ctaod_platform.study import Presentation, Study, Summary

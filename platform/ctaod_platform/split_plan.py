@@ -10,7 +10,8 @@ from ctaod_core.runtime import DeviceName
 from ctaod_core.settings import parse_settings
 from ctaod_platform.spaces import Point
 from ctaod_platform.specs import DatasetSpec, Recipe, TrainingDatasetSpec
-from ctaod_platform.split_specs import RowSpec, SplitSpec, SplitStudySpec
+from ctaod_platform.split_specs import SplitSpec
+from ctaod_platform.split_study_specs import RowSpec, SplitStudySpec
 from ctaod_platform.stages import stage_key
 from ctaod_platform.stages.split_trials import SplitTrial
 from ctaod_platform.stages.streams import frames_of, plan_stream

@@ -9,7 +9,7 @@ from ctaod_platform.jobs import JOBS, StudyJob
 from ctaod_platform.spaces import Range
 from ctaod_platform.split_comparison import SplitComparison
 from ctaod_platform.split_plan import SplitPlan
-from ctaod_platform.split_specs import BASELINE, RowSpec, SplitStudySpec
+from ctaod_platform.split_study_specs import BASELINE, RowSpec, SplitStudySpec
 from ctaod_platform.store import Store
 from ctaod_platform.study import Study
 from ctaod_platform.synthetic import synthetic_splits

@@ -1,10 +1,7 @@
 """A trial: one method with one setting, over one stream."""
 
-import math
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from statistics import fmean
 from typing import Any, ClassVar
 
 import numpy as np
@@ -23,12 +20,12 @@ from ctaod_core.settings import Settings
 from ctaod_platform.code_version import code_version
 from ctaod_platform.specs import RunSettings
 from ctaod_platform.stages.models import Curves, SourceModel
+from ctaod_platform.stages.stream_metrics import over_domains, thinned_curves
 from ctaod_platform.stages.streams import Domain, Stream
 from ctaod_platform.store import Store
 
 Result = dict[str, Any]  # `metrics`, `domains`, `run` and perhaps `pruned`; or `error`
 _CORNERS = ("x1", "y1", "x2", "y2")
-_CURVE_POINTS = 500
 
 
 @dataclass(frozen=True)
@@ -65,23 +62,10 @@ class Trial:
         return {}
 
     def metrics(self, domains: Sequence[Mapping[str, Any]], stream: Stream, store: Store) -> dict[str, Any]:
-        return _over_domains(domains, stream.domains)
+        return over_domains(domains, stream.domains)
 
     def curves(self, store: Store) -> Curves:
-        """Each signal against the batch's position in the stream, thinned. The store keeps every batch."""
-        steps = store.read_table(steps_file(self.id))
-        series = {
-            name: steps[name].to_numpy()
-            for name in steps.column_names
-            if name not in ("domain", "updated", "non_finite")
-        }
-        series["updates"] = steps["updated"].to_numpy().cumsum()
-        points = []
-        for name, values in series.items():
-            known = np.flatnonzero(np.isfinite(values))
-            thinned = known[::-1][:: max(math.ceil(len(known) / _CURVE_POINTS), 1)][::-1]  # keeps the last
-            points += [(f"stream/{name}", float(values[step]), int(step)) for step in thinned]
-        return points
+        return thinned_curves(store.read_table(steps_file(self.id)))
 
 
 def result_file(trial_id: str) -> str:
@@ -212,30 +196,3 @@ def run_trial(trial: Trial, stream: Stream, store: Store, advance: Advance = no_
     )
     store.write_json(result_file(trial.id), {**result, "params": trial.params()})
     return result
-
-
-def _over_domains(domains: Sequence[Mapping[str, Any]], planned: Sequence[Domain]) -> dict[str, Any]:
-    """Scores are over the domains that have labels, and None if there is none."""
-
-    def total(key: str) -> float:
-        return sum(domain[key] for domain in domains)
-
-    scored = [domain for domain in domains if domain["mAP"] is not None]
-    metrics = {
-        score: fmean(domain[score] for domain in scored) if scored else None for score in ("mAP", "AP50")
-    }
-    shifted, columns = [], defaultdict(list)
-    for domain, plan in zip(domains, planned, strict=False):
-        if domain["mAP"] is not None:
-            shifted += [] if plan.clean else [domain["mAP"]]
-            columns[plan.column].append(domain["mAP"])
-    if 0 < len(shifted) < len(scored):
-        metrics["mAP_without_clean"] = fmean(shifted)
-    metrics |= {f"mAP/{domain['name']}": domain["mAP"] for domain in scored}
-    metrics |= {f"mAP/{column}": fmean(scores) for column, scores in columns.items()}
-    metrics |= {
-        key: total(key) for key in ("forward_steps", "backward_steps", "non_finite_steps", "warmup_seconds")
-    }
-    metrics["update_share"] = total("backward_steps") / total("forward_steps")
-    metrics["fps"] = total("images") / total("seconds")
-    return metrics
