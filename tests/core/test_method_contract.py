@@ -18,16 +18,17 @@ from ctaod_core.errors import InputError
 from ctaod_core.runtime import Runtime
 from support import FP32, labelled_batch, method_for, scenes, tiny_detector, tiny_retinanet, tiny_stock_detr
 
+ANY_WEIGHT = "weight|bias|gamma|cls_token|pos_embed"
 # A method, settings under which it acts at once, and the weights that may change.
 ADAPTING = {
     **{name: (name, {"ema_rate": 0.5}, r"\.adaptor\.") for name in ("align", "evenly-skip")},
     "align-skip": ("align-skip", {"ema_rate": 0.5, "tau1": 0.01}, r"\.adaptor\."),
     "align norms": ("align", {"update": "norms"}, r"(bn\d|norm\d?|norms\.\d|downsample\.1)\.(weight|bias)$"),
-    "align backbone": ("align", {"update": "backbone"}, "weight|bias"),
+    "align backbone": ("align", {"update": "backbone"}, ANY_WEIGHT),
     "norm": ("norm", {}, ""),
     "dua": ("dua", {}, "running_(mean|var)$"),
-    "actmad": ("actmad", {"lr": 1e-3}, "weight|bias"),
-    "mean-teacher": ("mean-teacher", {"lr": 1e-3, "teacher_decay": 0.5}, "weight|bias"),
+    "actmad": ("actmad", {"lr": 1e-3}, ANY_WEIGHT),
+    "mean-teacher": ("mean-teacher", {"lr": 1e-3, "teacher_decay": 0.5}, ANY_WEIGHT),
 }
 EXACT = {"rtol": 0, "atol": 0}
 

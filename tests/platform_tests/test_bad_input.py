@@ -76,7 +76,8 @@ def test_a_missing_or_broken_image(refusal, workspace, tmp_path, split):
 
 
 @pytest.mark.parametrize(
-    ("backbone", "expected"), [("test_vit", "backbone 'test_vit'"), ("test_convnext", "cannot adapt")]
+    ("backbone", "expected"),
+    [("mixer_s32_224", "backbone 'mixer_s32_224'"), ("test_convnext", "cannot adapt")],
 )
 def test_a_backbone_that_cannot_serve_fails_before_it_is_trained(refusal, backbone, expected):
     settings = *SMALL_SYNTHETIC_SWEEP[1:], f"detector.model.backbone={backbone}"

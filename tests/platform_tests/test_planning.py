@@ -136,7 +136,7 @@ def test_a_dry_run_lists_the_trials_and_writes_nothing(workspace, tmp_path, capf
 @pytest.mark.parametrize("path", sorted((ROOT / "jobs/configs").glob("*.yaml")), ids=lambda path: path.stem)
 def test_shipped_configs_are_valid_for_the_job_that_they_name(path):
     job = JOBS[re.search(r"jobs/(\w+)\.py", path.read_text())[1]]
-    assert parse_settings(job.spec_type, study_config(path), str(path)).streams
+    assert parse_settings(job.spec_type, study_config(path), str(path)).name == path.stem.replace("_", "-")
 
 
 def test_an_interrupted_write_leaves_the_old_file(tmp_path, monkeypatch):

@@ -74,7 +74,9 @@ def test_every_real_split_has_a_config():
     }
 
 
-@pytest.mark.parametrize("name", PAPER)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[] if name == "dg_density" else pytest.mark.slow) for name in PAPER]
+)
 def test_a_papers_config_trains_and_scores_on_its_datasets(name, paper_data, tmp_path):
     values = shrunk(study_config(CONFIGS / f"{name}.yaml"), paper_data)
     study = planned(BENCHMARK, values, tmp_path)

@@ -8,7 +8,7 @@ import pytest
 from ctaod_platform.commands.run import study_config
 from support import ROOT, TINY_MODEL, TINY_TRAINING, run_job
 
-pytestmark = pytest.mark.skipif(os.cpu_count() < 2, reason="needs two CPUs")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(os.cpu_count() < 2, reason="needs two CPUs")]
 RAPT = {
     "splits": {
         "name": "synthetic-density",
@@ -102,7 +102,6 @@ def test_mlflow_shows_each_splits_scores_and_rapts_curves(everything):
     )
 
 
-@pytest.mark.slow
 def test_two_workers_each_on_two_cpus_do_not_deadlock_and_a_diverged_model_fails_alone(tmp_path):
     values = {key: value for key, value in RAPT.items() if key != "search"} | {
         "training": {**TINY_TRAINING, "steps": 4},
@@ -114,7 +113,6 @@ def test_two_workers_each_on_two_cpus_do_not_deadlock_and_a_diverged_model_fails
     assert "diverged" in result["trials"][1]["error"] and result["splits"][0]["without_result"] == ["wild"]
 
 
-@pytest.mark.slow
 def test_the_full_config_plans_every_sweep_on_the_papers_datasets(paper_data, tmp_path, command):
     values = study_config(ROOT / "jobs/configs/everything.yaml") | {
         "data_root": str(paper_data),
@@ -127,7 +125,6 @@ def test_the_full_config_plans_every_sweep_on_the_papers_datasets(paper_data, tm
     assert [len(study["trials"]) for study in result["studies"][2:]] == [10 * 13 * 3, 2 * 3 * 3]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("job", ["sweep_rapt", "sweep_all"])
 def test_the_default_sweep(job, tmp_path):
     result = run_job(job, "--store", tmp_path / "store", home=tmp_path / "home", timeout=3000)
