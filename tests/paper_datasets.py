@@ -26,10 +26,10 @@ def _write_generalization(root):
     """No two of them share a street."""
     seeds = itertools.count(1)
 
-    def frames():
-        return miniatures.frames(3, seed=next(seeds), cars=4, pedestrians=5)
+    def frames(count=3):
+        return miniatures.frames(count, seed=next(seeds), cars=4, pedestrians=5)
 
-    miniatures.sim10k(root / "sim10k", frames())
+    miniatures.sim10k(root / "sim10k", frames(12))
     for split in ("train", "val"):
         miniatures.bdd100k(root / "bdd100k", frames(), split)
         miniatures.cityscapes(root / "cityscapes", frames()[:2], split)
