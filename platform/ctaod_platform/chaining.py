@@ -12,7 +12,7 @@ from ctaod_core.settings import Settings
 from ctaod_platform.gains import paired_gain
 from ctaod_platform.jobs.benchmark_adaptation import BenchmarkAdaptation, BenchmarkSpec, MethodSpec
 from ctaod_platform.spaces import Point
-from ctaod_platform.specs import Name, OneOrMany, RunSettings
+from ctaod_platform.specs import Name, OneOrMany, RunSettings, require_distinct
 from ctaod_platform.split_comparison import SplitComparison
 from ctaod_platform.split_specs import SplitSpec
 from ctaod_platform.split_study_specs import RowSpec
@@ -33,8 +33,7 @@ class ChainSpec(Settings):
     def _valid(self) -> Self:
         if any(stream.detector for stream in self.streams):
             raise ValueError("these streams run on the splits' models, so they cannot name a `detector`")
-        if len({stream.name for stream in self.streams}) < len(self.streams):
-            raise ValueError("two streams have one name; give each its own")
+        require_distinct("streams", (stream.name for stream in self.streams))
         if any("direct" in (each.method, each.name) for each in self.methods):
             raise ValueError("leave `direct` out of the methods: each of them is compared with it")
         return self

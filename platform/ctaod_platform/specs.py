@@ -2,7 +2,8 @@
 
 import os
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Self
 
 from pydantic import (
@@ -34,6 +35,12 @@ OneOrMany = BeforeValidator(
     lambda value: value if isinstance(value, list | tuple) else [] if value is None else [value]
 )
 Attributes = dict[str, Annotated[tuple[str, ...], OneOrMany]]  # of frames, with the values that each may have
+
+
+def require_distinct(kind: str, names: Iterable[str]) -> None:
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise ValueError(f"two {kind} are named '{name}'; give each its own `name`")
 
 
 class DatasetSpec(Settings):

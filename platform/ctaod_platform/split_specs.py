@@ -1,8 +1,7 @@
 """Splits, as configs write them. docs/generalization.md describes them for users."""
 
 import re
-from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
 from pydantic import (
@@ -17,14 +16,8 @@ from ctaod_core.data.splits import NAMED_SPLITS, SPLIT_GROUPS
 from ctaod_core.errors import unknown_name
 from ctaod_core.metrics.miss_rate import RULES
 from ctaod_core.settings import Settings
-from ctaod_platform.specs import Name, OneOrMany, TrainingDatasetSpec
+from ctaod_platform.specs import Name, OneOrMany, TrainingDatasetSpec, require_distinct
 from ctaod_platform.study_specs import DomainSpec
-
-
-def require_distinct(kind: str, names: Iterable[str]) -> None:
-    for name, count in Counter(names).items():
-        if count > 1:
-            raise ValueError(f"two {kind} are named '{name}'; give each its own `name`")
 
 
 def _as_domain(value: Any) -> Any:

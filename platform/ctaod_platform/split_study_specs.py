@@ -21,8 +21,8 @@ from ctaod_core.generalization.objectives.plain import PLAIN
 from ctaod_core.settings import Seed, Settings, parse_settings
 from ctaod_core.training.settings import TrainingSettings
 from ctaod_platform.spaces import Axis, Point, check_space, grid
-from ctaod_platform.specs import JobSpec, OneOrMany, RunSettings
-from ctaod_platform.split_specs import SplitSpec, require_distinct
+from ctaod_platform.specs import JobSpec, OneOrMany, RunSettings, require_distinct
+from ctaod_platform.split_specs import SplitSpec
 from ctaod_platform.study_specs import DomainSpec
 
 

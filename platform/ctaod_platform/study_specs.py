@@ -23,6 +23,7 @@ from ctaod_platform.specs import (
     RunSettings,
     Severity,
     WeightsSpec,
+    require_distinct,
 )
 
 
@@ -97,9 +98,7 @@ class StreamSpec(Settings):
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
-        for name, count in Counter(domain.name for domain in self.domains).items():
-            if count > 1:
-                raise ValueError(f"two domains are named '{name}'; give each its own `name`")
+        require_distinct("domains", (domain.name for domain in self.domains))
         if self.dataset is None and not all(domain.dataset for domain in self.domains):
             raise ValueError("give the stream a `dataset`, or give each of its domains one")
         if self.gradual and not any(domain.corruption for domain in self.domains):
