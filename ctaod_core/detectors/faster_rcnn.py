@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal
 
+import torch
 from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
@@ -83,9 +84,8 @@ class FasterRcnn(PyramidDetector):
         if targets is None:
             return DetectorOutput(maps, regions, {}, {})
         losses = box_losses(logits, offsets, sampled, binary=self._is_binary)
-        return DetectorOutput(
-            maps, regions, losses, proposal_losses(anchors, images, targets), SecondStage(sampled, grids)
-        )
+        of_anchors = proposal_losses(self.proposal_head, levels, torch.cat(anchors.anchors), images, targets)
+        return DetectorOutput(maps, regions, losses, of_anchors, SecondStage(sampled, grids))
 
     def probabilities(self, logits: Tensor) -> Tensor:
         return logits.sigmoid() if self._is_binary else logits.softmax(-1)

@@ -52,7 +52,9 @@ class ProposalHead(nn.Module):
         corners = cell_anchors(sizes, aspect_ratios)
         self.register_buffer("cell_anchors", corners if exact_anchors else corners.round(), persistent=False)
 
+    @torch.no_grad()
     def forward(self, levels: Sequence[Tensor], images: Images) -> AnchorPredictions:
+        """For every anchor. Training learns from a few hundred of them, which `at` computes again."""
         predictions = AnchorPredictions([], [], [])
         for number, level in enumerate(levels):
             for conv in self.convs:
@@ -67,6 +69,35 @@ class ProposalHead(nn.Module):
             predictions.logits.append(per_anchor(self.objectness(level), 1)[..., 0])
             predictions.offsets.append(per_anchor(self.offsets(level), 4))
         return predictions
+
+    def at(self, levels: Sequence[Tensor], chosen: Tensor) -> tuple[Tensor, Tensor]:
+        """Logits (B, S) and offsets (B, S, 4) of the anchors `chosen` (B, S), from the cells around each."""
+        per_cell = self.objectness.out_channels
+        cell, shape = chosen // per_cell, chosen % per_cell
+        start, height, width, passed = *(torch.zeros_like(cell) for _ in range(3)), 0
+        for level in levels:
+            start, height, width = (
+                torch.where(cell >= passed, own, other)
+                for own, other in zip((passed, *level.shape[2:]), (start, height, width), strict=True)
+            )
+            passed += level.shape[2] * level.shape[3]
+        cell, start, height, width = (each[..., None, None] for each in (cell, start, height, width))
+        steps = torch.arange(-len(self.convs), len(self.convs) + 1, device=chosen.device)
+        rows, columns = (cell - start) // width + steps[:, None], (cell - start) % width + steps
+        inside = (rows >= 0) & (rows < height) & (columns >= 0) & (columns < width)  # (B, S, side, side)
+        table = torch.cat([per_anchor(level, level.shape[1]) for level in levels], 1)
+        first_row = torch.arange(len(table), device=chosen.device)[:, None, None, None] * passed
+        around = functional.embedding(
+            first_row + start + (rows * width + columns) * inside, table.flatten(0, 1)
+        )
+        patches, inside = around.flatten(0, 1).permute(0, 3, 1, 2), inside.flatten(0, 1)[:, None]
+        for conv in self.convs:
+            # Beyond the map's edge, every convolution reads zeros.
+            patches = functional.relu(functional.conv2d(patches * inside, *conv.parameters()))
+            inside = inside[:, :, 1:-1, 1:-1]
+        logits = self.objectness(patches).view(*chosen.shape, per_cell).gather(2, shape[..., None])
+        offsets = self.offsets(patches).view(*chosen.shape, per_cell, 4)
+        return logits[..., 0].float(), offsets.take_along_dim(shape[..., None, None], 2)[:, :, 0].float()
 
 
 @torch.no_grad()
@@ -90,15 +121,15 @@ def propose(predictions: AnchorPredictions, images: Images, count: int) -> tuple
     return torch.where(valid[..., None], boxes.pick(candidates.flatten(1, 2), index), 0), valid
 
 
-def proposal_losses(predictions: AnchorPredictions, images: Images, targets: Targets) -> dict[str, Tensor]:
+def proposal_losses(
+    head: ProposalHead, levels: Sequence[Tensor], anchors: Tensor, images: Images, targets: Targets
+) -> dict[str, Tensor]:
     """Each (B,). Anchors centred on padding are not used."""
-    anchors = torch.cat(predictions.anchors)
     inside = centred_inside(anchors, images)
     assignment = assign(anchors[None], inside, targets, low=0.3, high=0.7, rescue=True)
     sample = draw(assignment, targets.seeds, _ANCHORS_PER_IMAGE, positive_share=0.5)
 
-    logits = boxes.pick(torch.cat(predictions.logits, 1), sample.chosen).float()
-    offsets = boxes.pick(torch.cat(predictions.offsets, 1), sample.chosen).float()
+    logits, offsets = head.at(levels, sample.chosen)
     matched = boxes.pick(targets.xyxy, boxes.pick(assignment.target, sample.chosen))
     wanted = boxes.encode(matched, anchors[sample.chosen], _OFFSET_WEIGHTS)
     objectness = functional.binary_cross_entropy_with_logits(

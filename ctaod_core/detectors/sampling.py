@@ -32,6 +32,22 @@ def assign(
     candidates: Tensor, valid: Tensor, targets: Targets, *, low: float, high: float, rescue: bool = False
 ) -> Assignment:
     """IoU from `high` is positive, under `low` negative. `rescue` adds each object's best match."""
+    if valid.is_cuda or torch.compiler.is_compiling():
+        return _assign(candidates, valid, targets, low, high, rescue)
+    # Most slots are empty, and a CPU would pass over all of them a dozen times.
+    each = []
+    for image, own in enumerate(candidates.expand(len(valid), -1, -1).split(1)):
+        slots = int(targets.valid[image].cumsum(0).argmax()) + 1
+        filled = Targets._make(
+            [*(field[image, None, :slots] for field in targets[:-1]), targets.seeds[image, None]]
+        )
+        each.append(_assign(own, valid[image, None], filled, low, high, rescue))
+    return Assignment._make(map(torch.cat, zip(*each, strict=True)))
+
+
+def _assign(
+    candidates: Tensor, valid: Tensor, targets: Targets, low: float, high: float, rescue: bool
+) -> Assignment:
     shared = intersection(targets.xyxy, candidates)  # (B, N, M)
     overlap = iou(targets.xyxy, candidates, shared) * targets.is_object()[..., None]
     best, target = overlap.max(1)
