@@ -1,5 +1,5 @@
 # The detector of street_frcnn.yaml, trained in several ways and tested on real fog. It finds `bdd100k`,
-# `kitti`, `coco` and `dawn` under CTAOD_DATA. Each model takes half an hour on one CPU core.
+# `kitti`, `coco` and `dawn` under CTAOD_DATA. With half its steps, a model takes 17 minutes on one CPU core.
 #   python jobs/benchmark_generalization.py --config jobs/configs/street_generalization.yaml
 splits:
   - name: streets-to-fog
@@ -10,7 +10,7 @@ splits:
       - {path: coco, limit: 335}
     targets: {name: dawn-fog, path: dawn/Fog}
     held_out: {name: bdd100k-val, path: bdd100k, limit: 100}
-held_out_corruptions: [speckle_noise, gaussian_blur, spatter, saturate]
+held_out_corruptions: [fog, contrast]
 model:
   backbone: resnet18
   short_side: 576
@@ -22,16 +22,16 @@ model:
   canonical_size: 128
   head_widths: [512, 512]
 training:
-  steps: 2400
+  steps: 1200
   batch_size: 8
   optimizer: adamw
   lr: 8e-4
   backbone_lr_factor: 0.3
   weight_decay: 0.05
   warmup_steps: 100
-  frozen_stages: 1
+  frozen_stages: 2
   short_sides: [416, 704]
   crop: [288, 448]
   sampling: proportional
-rows: [plain, rapt, corruption+norm-perturbation+weight-averaging]
+rows: [plain, rapt, haze]
 seeds: [0, 1, 2]
