@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import math
 import platform
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from ctaod_core.errors import InputError
 DeviceName = Literal["auto", "cpu", "cuda"]
 Precision = Literal["auto", "fp32", "bf16"]
 
+_IMAGES_TO_REPAY_COMPILING = 10_000  # an estimate: a minute or two, against some 10 ms saved on each
 _GLIBC = ctypes.CDLL("libc.so.6") if platform.libc_ver()[0] == "glibc" else None
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
@@ -26,9 +28,16 @@ class Runtime:
 
     @classmethod
     def select(
-        cls, device: DeviceName = "auto", precision: Precision = "auto", compiles: bool | None = None
+        cls,
+        device: DeviceName = "auto",
+        precision: Precision = "auto",
+        compiles: bool | None = None,
+        images: float = math.inf,
     ) -> "Runtime":
-        """By default: a GPU if there is one, bf16 if the hardware has it, and compilation on a GPU."""
+        """By default: a GPU if there is one, bf16 if the hardware has it, and compilation on a GPU.
+
+        `images` is how many the run will see: a short one cannot repay compiling.
+        """
         if device == "cuda" and not torch.cuda.is_available():
             raise InputError("a GPU was requested, but PyTorch finds none on this machine; use device=cpu")
         on_gpu = device != "cpu" and torch.cuda.is_available()
@@ -37,8 +46,13 @@ class Runtime:
         return cls(
             torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu"),
             torch.bfloat16 if precision == "bf16" else torch.float32,
-            on_gpu if compiles is None else compiles,
+            on_gpu and images >= _IMAGES_TO_REPAY_COMPILING if compiles is None else compiles,
         )
+
+    @property
+    def has_free_shapes(self) -> bool:
+        """A new shape costs an eager CPU little, and wasted arithmetic much."""
+        return self.device.type == "cpu" and not self.compiles
 
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)

@@ -1,5 +1,6 @@
 """How to update: pull running means of test features towards the source's (Equations 1 to 4)."""
 
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 
 from ctaod_core.adaptation.gaussians import CovarianceSettings, Gaussians
 from ctaod_core.adaptation.statistics import SourceStatistics
-from ctaod_core.data.records import DetectorOutput, Regions
+from ctaod_core.data.records import Regions
 from ctaod_core.errors import InputError
 
 _CONFIDENCE = 0.5
@@ -75,17 +76,14 @@ class FeatureAlignment(nn.Module):
         self.register_buffer("has_source", has_source, persistent=False)
         self.register_buffer("regions_seen", torch.zeros_like(statistics.class_counts))
 
-    def observe(self, output: DetectorOutput) -> Observation:
-        """Changes nothing."""
-        step = self._settings.ema_step(output.regions.probabilities.new_ones(len(output.regions.valid)).sum())
-        means = [
-            level.value.lerp(feature_map.pooled().mean(0), step)
-            for level, feature_map in zip(self._levels, output.feature_maps, strict=True)
-        ]
+    def observe(self, pooled: Sequence[Tensor], regions: Regions) -> Observation:
+        """From each feature map's means (B, C). Changes nothing."""
+        step = self._settings.ema_step(regions.probabilities.new_ones(len(regions.valid)).sum())
+        means = [level.value.lerp(own.mean(0), step) for level, own in zip(self._levels, pooled, strict=True)]
         terms = [level.source.divergence(mean) for level, mean in zip(self._levels, means, strict=True)]
-        members = self._members(output.regions)
+        members = self._members(regions)
         counts = members.sum(0)
-        batch_means = members.T @ output.regions.features.flatten(0, 1).float() / counts.clamp(min=1)[:, None]
+        batch_means = members.T @ regions.features.flatten(0, 1).float() / counts.clamp(min=1)[:, None]
         class_means = self.classes.value.lerp(batch_means, self._settings.ema_step(counts)[:, None])
         return Observation(means, torch.stack(terms), class_means, counts.long())
 

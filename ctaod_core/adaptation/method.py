@@ -14,6 +14,7 @@ from ctaod_core.compilation import CheckedCompile
 from ctaod_core.data.records import Detections, Images
 from ctaod_core.detectors.base import Detector
 from ctaod_core.detectors.precision import frozen_copy
+from ctaod_core.detectors.unpadded import unpadded
 from ctaod_core.errors import InputError
 from ctaod_core.runtime import Runtime
 from ctaod_core.settings import Settings
@@ -113,6 +114,10 @@ class Method(ABC):
         self.load_state_dict(self._initial_state)
 
     def _plain_predict(self, images: Images) -> Detections:
+        return unpadded(self._detect, self.runtime, images)
+
+    def _detect(self, images: Images) -> Detections:
+        """In one pass, for methods that measure the whole batch inside the backbone."""
         with self.runtime.autocast():
             regions = self.detector(images).regions
         return self.detector.detect(images, regions)

@@ -18,6 +18,7 @@ from ctaod_core.detectors import boxes
 from ctaod_core.detectors.base import Detector
 from ctaod_core.detectors.precision import frozen_copy
 from ctaod_core.detectors.sampling import assign
+from ctaod_core.detectors.unpadded import unpadded
 from ctaod_core.errors import InputError
 from ctaod_core.progress import Advance, no_progress
 from ctaod_core.runtime import Runtime, keep_freed_memory
@@ -95,16 +96,22 @@ def collect_statistics(
         raise InputError(f"{sample.name}: its classes are not the detector's; relabel it first")
     keep_freed_memory()
     frozen = frozen_copy(detector, runtime)
+
+    def look(images: Images, targets: Targets) -> tuple[list[Tensor], Tensor, Tensor, Tensor]:
+        with runtime.autocast():
+            output = frozen(images)
+            labelled = _labelled_features(frozen, images, output, targets, settings)
+        return [feature_map.pooled() for feature_map in output.feature_maps], *labelled
+
     pooled, moments = [], None
     generator = torch.Generator().manual_seed(0)
     for batch in read_batches(
         Segment("source", sample), batch_size, short_side or detector.short_side, long_side
     ):
         images, targets = batch.images.to(runtime.device), _targets(sample, batch).to(runtime.device)
-        with runtime.autocast():
-            output = frozen(images)
-            features, labels = _labelled_features(frozen, images, output, targets, settings)
-        pooled.append([feature_map.pooled() for feature_map in output.feature_maps])
+        means, features, labels, usable = unpadded(look, runtime, images, targets)
+        features, labels = features[usable], labels[usable]
+        pooled.append(means)
         moments = moments or _ClassMoments(len(detector.classes), features)
         for label in labels.unique().tolist():
             own = features[labels == label]
@@ -133,13 +140,14 @@ def _targets(dataset: Dataset, batch: Batch) -> Targets:
 
 def _labelled_features(
     detector: Detector, images: Images, output: DetectorOutput, targets: Targets, settings: SourceSettings
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Features (B, N, D), their labels, and which of them count."""
     if settings.source_objects == "ground-truth":
         features, usable = detector.object_features(images, output, targets)
-        return features[usable], targets.labels[usable]
+        return features, targets.labels, usable
     regions = output.regions
     target, usable, _ = assign(regions.xyxy, regions.valid, targets, low=0.5, high=0.5)
-    return regions.features[usable], boxes.pick(targets.labels, target)[usable]
+    return regions.features, boxes.pick(targets.labels, target), usable
 
 
 class _ClassMoments:

@@ -63,8 +63,9 @@ class FeatureMap(NamedTuple):
 
     def pooled(self) -> Tensor:
         """(B, C) in fp32: each image's mean, padding left out."""
-        total = (self.values * self.mask).sum((2, 3), dtype=torch.float32)
-        return total / self.mask.sum((2, 3))
+        # Channels last and one type throughout: a CPU vectorises neither pass otherwise.
+        cells = self.values.permute(0, 2, 3, 1) * self.mask.permute(0, 2, 3, 1).to(self.values.dtype)
+        return cells.sum((1, 2), dtype=torch.float32) / self.mask.sum((2, 3))
 
 
 class Regions(NamedTuple):

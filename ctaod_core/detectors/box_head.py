@@ -32,6 +32,9 @@ class BoxHead(nn.Module):
             nn.init.normal_(layer.weight, std=spread)
             nn.init.zeros_(layer.bias)
 
+    def is_frozen(self) -> bool:
+        return not any(parameter.requires_grad for parameter in self.parameters())
+
     def features(self, pooled: Tensor) -> Tensor:
         """(B, R, GRID, GRID, C) to (B, R, D): the last hidden layer before its ReLU."""
         maps = pooled.flatten(0, 1).permute(0, 3, 1, 2)

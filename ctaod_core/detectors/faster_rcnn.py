@@ -16,6 +16,7 @@ from ctaod_core.detectors.proposal_head import ProposalHead, proposal_losses, pr
 from ctaod_core.detectors.pyramid import FeaturePyramid
 from ctaod_core.detectors.pyramid_detector import PyramidDetector, PyramidSettings
 from ctaod_core.detectors.roi_align import roi_align
+from ctaod_core.detectors.sparse_backward import with_sparse_backward
 
 
 class FasterRcnnSettings(PyramidSettings):
@@ -75,8 +76,11 @@ class FasterRcnn(PyramidDetector):
         if targets is not None:
             sampled = sample_regions(xyxy, valid, targets, settings.training_regions, len(self.classes))
             xyxy, valid = sampled.xyxy, sampled.shares > 0
-        grids = self._grids(levels, xyxy)
-        features = self.box_head.features(grids)
+            features = self.box_head.features(grids := self._grids(levels, xyxy))
+        elif self.box_head.is_frozen():
+            features = with_sparse_backward(self._features, levels[:4], xyxy)
+        else:
+            features = self._features(levels, xyxy)
         logits, offsets = self.box_head.predict(features)
 
         maps = images.feature_maps(levels, PYRAMID_STRIDES)
@@ -105,11 +109,14 @@ class FasterRcnn(PyramidDetector):
         self, images: Images, output: DetectorOutput, targets: Targets
     ) -> tuple[Tensor, Tensor]:
         levels = [feature_map.values for feature_map in output.feature_maps]
-        return self.box_head.features(self._grids(levels, targets.xyxy)), targets.is_object()
+        return self._features(levels, targets.xyxy), targets.is_object()
 
     @property
     def _is_binary(self) -> bool:
         return self.settings.class_loss == "binary"
+
+    def _features(self, levels: Sequence[Tensor], xyxy: Tensor) -> Tensor:
+        return self.box_head.features(self._grids(levels, xyxy))
 
     def _grids(self, levels: Sequence[Tensor], xyxy: Tensor) -> Tensor:
         return roi_align(

@@ -23,15 +23,14 @@ _ALIGNED_TAPS = 36
 def roi_align(
     levels: Sequence[Tensor], boxes: Tensor, canonical_size: float, *, aligned: bool = False
 ) -> Tensor:
-    """P2 to P5, each (B, C, h, w), and boxes (B, R, 4), to (B, R, GRID, GRID, C) in fp32.
+    """P2 to P5, each (B, C, h, w), and boxes (B, R, 4), to (B, R, GRID, GRID, C).
 
     A box whose side is `canonical_size` reads P4.
     """
     batch, channels, finest_height, finest_width = levels[0].shape
-    # fp32, because the backward pass sums many overlapping regions into each cell.
-    table = torch.cat(
-        [level.permute(0, 2, 3, 1).flatten(1, 2) for level in levels], 1
-    ).float()  # (B, cells, C)
+    table = torch.cat([level.permute(0, 2, 3, 1).flatten(1, 2) for level in levels], 1)  # (B, cells, C)
+    if table.requires_grad:
+        table = table.float()  # the backward pass sums many overlapping regions into each cell
 
     relative_size = area(boxes).clamp(min=1e-12).sqrt() / canonical_size
     level = (4 + relative_size.log2() + 1e-6).floor().clamp(2, 1 + len(levels)).long() - 2  # (B, R)
@@ -44,7 +43,7 @@ def roi_align(
     scaled = boxes / (4 * shrink[..., None])
     lookup = _aligned_lookup if aligned else _lookup
     cells, weights = lookup(scaled, start, height, width)
-    taps = cells.shape[-1]
+    taps, weights = cells.shape[-1], weights.to(table.dtype)
     pooled = functional.embedding_bag(
         cells.reshape(-1, taps), table.flatten(0, 1), per_sample_weights=weights.reshape(-1, taps), mode="sum"
     )

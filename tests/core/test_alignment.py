@@ -35,6 +35,10 @@ def random_statistics(counts=(50, 9, 3, 0)):
     )
 
 
+def observe(alignment, output):
+    return alignment.observe([each.pooled() for each in output.feature_maps], output.regions)
+
+
 def random_output(batch=2, regions=30):
     maps = [
         FeatureMap(torch.randn(batch, width, 4, 4) + 3, torch.ones(batch, 1, 4, 4).bool()) for width in (3, 5)
@@ -99,7 +103,7 @@ def test_losses_and_gradients_equal_the_equations_over_a_stream(preset, seed):
                     statistics.class_means[k], class_means[k], covariance, settings
                 )
 
-        observation = alignment.observe(output)
+        observation = observe(alignment, output)
         ours = alignment.object_loss(alignment.object_terms(observation))
         assert alignment.image_loss(observation).item() == pytest.approx(image_loss.item(), rel=2e-3)
         assert ours.item() == pytest.approx(object_loss.item(), rel=2e-3)
@@ -114,7 +118,7 @@ def test_thousands_of_regions_never_carry_a_mean_past_its_target():
     certain = torch.eye(CLASSES + 1)[0].expand(2, 1000, -1)
     regions = output.regions._replace(features=torch.full((2, 1000, SIZE), 5.0), probabilities=certain)
     torch.testing.assert_close(
-        alignment.observe(output._replace(regions=regions)).class_means[0], torch.full((SIZE,), 5.0)
+        observe(alignment, output._replace(regions=regions)).class_means[0], torch.full((SIZE,), 5.0)
     )
 
 
@@ -127,7 +131,7 @@ def test_a_wild_batch_moves_no_running_mean(value, max_term):
     output = random_output()
     for feature_map in output.feature_maps:
         feature_map.values.fill_(value)
-    observation = alignment.observe(output)
+    observation = observe(alignment, output)
     alignment.commit(observation)
     assert alignment.image_loss(observation) == 0
     assert before and all(

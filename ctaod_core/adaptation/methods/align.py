@@ -17,7 +17,8 @@ from ctaod_core.adaptation.schedules import Decision, Schedule
 from ctaod_core.adaptation.statistics import FEATURES, SourceSettings, SourceStatistics
 from ctaod_core.adaptation.trainable import TrainableSettings, make_trainable
 from ctaod_core.compilation import CheckedCompile
-from ctaod_core.data.records import Detections, Images
+from ctaod_core.data.records import Detections, Images, Regions
+from ctaod_core.detectors.unpadded import unpadded
 from ctaod_core.errors import InputError
 from ctaod_core.settings import Settings
 
@@ -107,9 +108,13 @@ class Align(Method):
         return self._measure.is_compiled
 
     def _plain_measure(self, images: Images) -> tuple[Detections, Observation]:
-        with self.runtime.autocast():
-            output = self.detector(images)
-        return self.detector.detect(images, output.regions), self.alignment.observe(output)
+        def look(group: Images) -> tuple[Detections, list[Tensor], Regions]:
+            with self.runtime.autocast():
+                maps, regions, *_ = self.detector(group)
+            return self.detector.detect(group, regions), [each.pooled() for each in maps], regions
+
+        detections, pooled, regions = unpadded(look, self.runtime, images)
+        return detections, self.alignment.observe(pooled, regions)
 
     def _learn(self, observation: Observation, image_loss: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         """Whether the gradient was finite, and the losses besides the image loss."""

@@ -1,6 +1,6 @@
 """Veiling light, by Koschmieder's law: part of the scene's light is replaced by that of the medium.
 
-Fog, dust, glare and a dirty lens all do this. Nothing is known of the scene's depth, so it is drawn at random.
+Fog, dust, glare and a dirty lens all do this. The scene's depth is unknown, so it is drawn at random.
 """
 
 import numpy as np
