@@ -152,11 +152,10 @@ def run_without_ray(study, train=None):
     """Builds a study's stages in this process. `train` gives a recipe's detector, in place of training."""
     from ctaod_core.detectors.checkpoints import detector_bytes
     from ctaod_platform.stages.fitting import Fitting
-    from ctaod_platform.stages.trials import run_trial
     from ctaod_platform.study import summarise
 
     plan, store = study.plan, study.plan.store
-    while trial := study.search.take():
+    while family := study.search.take_family():
         for training in plan.missing_trainings():
             if train:
                 store.write(training.model.file, detector_bytes(train(training.recipe)))
@@ -165,8 +164,22 @@ def run_without_ray(study, train=None):
                 fitting.write(store)
         for stage in (*plan.missing_shards(), *plan.missing_statistics()):
             stage.build(store)
-        study.search.finish(trial.id, run_trial(trial, plan.streams[trial.stream], store))
+        for trial_id, result in run_family(family, plan.streams[family[0].stream], store).items():
+            study.search.finish(trial_id, result)
     return summarise(study)
+
+
+def run_family(trials, stream, store):
+    """Each trial's result. Those that part from the others run afterwards, as the queue would have them."""
+    from ctaod_platform.stages.sharing import run_together
+    from ctaod_platform.stages.trials import stored_result
+
+    groups = [trials]
+    while groups:
+        news = []
+        run_together(groups.pop(), stream, store, news.append)
+        groups += [[trial for trial in trials if trial.id in each.parted] for each in news if each.parted]
+    return {trial.id: stored_result(store, trial) for trial in trials}
 
 
 def planned(job, values, store, *settings):

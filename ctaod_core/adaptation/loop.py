@@ -2,14 +2,16 @@
 
 import logging
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ctaod_core.adaptation.method import Method
-from ctaod_core.data.records import Detections
+from ctaod_core.data.records import Detections, Images
 from ctaod_core.data.streams import Segment, read_batches
 from ctaod_core.errors import InputError
 from ctaod_core.metrics.coco import coco_scores
@@ -19,6 +21,18 @@ from ctaod_core.progress import Advance, no_progress
 from ctaod_core.runtime import keep_freed_memory
 
 log = logging.getLogger(__name__)
+
+_BATCHES_PER_READING = 64  # in between, the host does not wait for a batch's boxes
+
+
+class DomainProgress(NamedTuple):
+    """The finished batches of a domain."""
+
+    images: int = 0
+    seconds: float = 0.0
+    warmup_seconds: float = 0.0
+    predictions: Sequence[Predictions] = ()
+    steps: Sequence[dict[str, float]] = ()
 
 
 @dataclass(frozen=True)
@@ -40,6 +54,112 @@ class DomainResult:
         return sum(int(step.get("non_finite", 0)) for step in self.steps)
 
 
+class StreamRun:
+    """Feeds a method one domain after another, and times it."""
+
+    def __init__(
+        self,
+        method: Method,
+        *,
+        short_side: int | None = None,
+        long_side: int | None = None,
+        device_lock: AbstractContextManager[Any] | None = None,
+    ) -> None:
+        """Runs that share a device hold `device_lock` while they are timed, so each is as fast as alone."""
+        keep_freed_memory()
+        self._method, self._runtime = method, method.runtime
+        self._sides = short_side or method.detector.short_side, long_side
+        self._device_lock = device_lock or nullcontext()
+        self._warm_shapes: set[tuple[int, ...]] = set()
+
+    def domain(
+        self, segment: Segment, advance: Advance = no_progress, resumed: DomainProgress | None = None
+    ) -> DomainResult:
+        """Labels are used for scoring only. With `resumed`, the method must have its state from then."""
+        if segment.dataset.classes != self._method.detector.classes:
+            raise InputError(f"{segment.dataset.name}: its classes are not the detector's; relabel it first")
+        if segment.reset and resumed is None:
+            self._method.reset()
+        with self._device_lock:
+            done = self._stream(segment, advance, resumed or DomainProgress())
+        predictions = Predictions.join(done.predictions)
+        scores = (voc_scores if segment.metric == "voc" else coco_scores)(segment.dataset, predictions)
+        result = DomainResult(
+            segment.name,
+            done.images,
+            done.seconds,
+            done.warmup_seconds,
+            scores,
+            predictions,
+            list(done.steps),
+        )
+        if result.non_finite_steps:
+            message = (
+                "%s: %d of %d batches gave NaN or infinity. Their boxes may be lost; lower the learning rate"
+            )
+            log.warning(message, segment.name, result.non_finite_steps, len(result.steps))
+        return result
+
+    def progress(self) -> DomainProgress:
+        """Of the domain that is running."""
+        self._read()
+        seconds = (self._stopped or time.perf_counter()) - self._started
+        return DomainProgress(self._images, seconds, self._warmup_seconds, [*self._found], [*self._steps])
+
+    @contextmanager
+    def untimed(self) -> Iterator[None]:
+        """For work on the host in the middle of a domain."""
+        if self._stopped:
+            yield
+            return
+        self._stopped = time.perf_counter()
+        try:
+            yield
+        finally:
+            self._started, self._stopped = self._started + time.perf_counter() - self._stopped, 0.0
+
+    def _stream(self, segment: Segment, advance: Advance, done: DomainProgress) -> DomainProgress:
+        self._images, self._warmup_seconds = done.images, done.warmup_seconds
+        self._found, self._steps = list(done.predictions), list(done.steps)
+        self._unread: list[tuple[Detections, list[int], NDArray[np.float64], dict[str, Any]]] = []
+        self._started, self._stopped = time.perf_counter() - done.seconds, 0.0
+        device = self._runtime.device
+        for batch in read_batches(
+            segment, self._method.batch_size, *self._sides, start=done.images, pinned=device.type == "cuda"
+        ):
+            images = batch.images.to(device)
+            self._warm_up(images)
+            step = self._method.step(images)
+            detections = Detections._make(field.to("cpu", non_blocking=True) for field in step.detections)
+            self._unread.append(
+                (detections, batch.rows, batch.scales, {"updated": step.updated, **step.signals})
+            )
+            self._images += len(batch.rows)
+            if len(self._unread) == _BATCHES_PER_READING:
+                self._read()
+            with self.untimed():
+                advance(len(batch.rows))
+        return self.progress()
+
+    def _warm_up(self, images: Images) -> None:
+        # Compiled code may compile again for a new shape; eager code needs one warm-up in all.
+        if self._warm_shapes and (not self._method.is_compiled or images.pixels.shape in self._warm_shapes):
+            return
+        self._runtime.synchronize()
+        with self.untimed():
+            self._method.warm_up(images)
+            self._runtime.synchronize()
+            self._warmup_seconds += time.perf_counter() - self._stopped
+        self._warm_shapes.add(images.pixels.shape)
+
+    def _read(self) -> None:
+        self._runtime.synchronize()
+        if self._unread:
+            self._found.append(Predictions.join([_in_original_pixels(*each[:3]) for each in self._unread]))
+            self._steps += [{name: float(value) for name, value in each[3].items()} for each in self._unread]
+            self._unread = []
+
+
 def run_stream(
     method: Method,
     stream: Iterable[Segment],
@@ -48,57 +168,9 @@ def run_stream(
     long_side: int | None = None,
     advance: Advance = no_progress,
 ) -> Iterator[DomainResult]:
-    """Each segment's dataset has the detector's classes. Its labels are used for scoring only."""
-    keep_freed_memory()
-    runtime = method.runtime
-    warm_shapes: set[tuple[int, ...]] = set()
-    for segment in stream:
-        if segment.dataset.classes != method.detector.classes:
-            raise InputError(f"{segment.dataset.name}: its classes are not the detector's; relabel it first")
-        if segment.reset:
-            method.reset()
-        batches = read_batches(
-            segment,
-            method.batch_size,
-            short_side or method.detector.short_side,
-            long_side,
-            pinned=runtime.device.type == "cuda",
-        )
-        found, signals, warmup_seconds, reporting_seconds = [], [], 0.0, 0.0
-        started = time.perf_counter()
-        for batch in batches:
-            images = batch.images.to(runtime.device)
-            # Compiled code may compile again for a new shape; eager code needs one warm-up in all.
-            if not warm_shapes or (method.is_compiled and images.pixels.shape not in warm_shapes):
-                runtime.synchronize()
-                warmup_started = time.perf_counter()
-                method.warm_up(images)
-                runtime.synchronize()
-                warmup_seconds += time.perf_counter() - warmup_started
-                warm_shapes.add(images.pixels.shape)
-            step = method.step(images)
-            # Read only at the domain's end, so that the host never waits for a batch's boxes.
-            detections = Detections._make(field.to("cpu", non_blocking=True) for field in step.detections)
-            found.append((detections, batch.rows, batch.scales))
-            signals.append({"updated": step.updated, **step.signals})
-            reporting_started = time.perf_counter()
-            advance(len(batch.rows))
-            reporting_seconds += time.perf_counter() - reporting_started
-        runtime.synchronize()
-        predictions = Predictions.join([_in_original_pixels(*entry) for entry in found])
-        seconds = time.perf_counter() - started - warmup_seconds - reporting_seconds
-
-        steps = [{name: float(value) for name, value in step.items()} for step in signals]
-        scores = (voc_scores if segment.metric == "voc" else coco_scores)(segment.dataset, predictions)
-        result = DomainResult(
-            segment.name, len(segment.dataset), seconds, warmup_seconds, scores, predictions, steps
-        )
-        if result.non_finite_steps:
-            message = (
-                "%s: %d of %d batches gave NaN or infinity. Their boxes may be lost; lower the learning rate"
-            )
-            log.warning(message, segment.name, result.non_finite_steps, len(steps))
-        yield result
+    """Each segment's dataset has the detector's classes."""
+    run = StreamRun(method, short_side=short_side, long_side=long_side)
+    return (run.domain(segment, advance) for segment in stream)
 
 
 def _in_original_pixels(detections: Detections, rows: list[int], scales: NDArray[np.float64]) -> Predictions:

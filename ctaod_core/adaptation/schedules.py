@@ -1,6 +1,7 @@
 """When to update (section 3.4). Schedules live on the host and never learn where a domain ends."""
 
-from typing import Literal, NamedTuple, Self
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, NamedTuple, Self
 
 import torch
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
@@ -63,6 +64,11 @@ class SkipSettings(PauseSettings):
         return self
 
 
+def wants_update(tau1: Any, tau2: Any, signals: Mapping[str, Any]) -> Any:
+    """All that the thresholds decide. Either they or the signals may be arrays."""
+    return (signals["gap_ratio"] > tau1) | (signals["rise_ratio"] > tau2) | (signals.get("forced", 0) > 0)
+
+
 class OnDemand(Schedule):
     """Updates when the image loss exceeds tau1 times the in-domain gap, or tau2 times its running mean."""
 
@@ -75,6 +81,8 @@ class OnDemand(Schedule):
         self.skips_in_advance = settings.while_skipping == "pause"
         self.gap = gap * settings.gap_factor
         self._floor = self.gap if settings.loss_ema == "floored" else 0.0
+        # Called while the method's state is still that from before the batch.
+        self.on_decision: Callable[[Decision], None] = lambda decision: None
         self.register_buffer("loss_mean", torch.tensor(self._floor, dtype=torch.float64))
         self.register_buffer("updated_last", torch.tensor(False))
 
@@ -85,8 +93,10 @@ class OnDemand(Schedule):
         settings = self._settings
         loss = float(image_loss.detach())  # the step's one wait for the device
         mean = loss if settings.loss_ema == "from-first" and self.batches == 0 else float(self.loss_mean)
-        gap_ratio, rise_ratio = loss / self.gap, loss / (mean + 1e-7)
-        update = gap_ratio > settings.tau1 or rise_ratio > settings.tau2 or self.is_due()
+        signals = {"gap_ratio": loss / self.gap, "rise_ratio": loss / (mean + 1e-7)}
+        if settings.forced_period:
+            signals["forced"] = self.is_due()
+        self.on_decision(decision := Decision(wants_update(settings.tau1, settings.tau2, signals), signals))
         self.loss_mean.fill_(max(mean + settings.loss_ema_rate * (loss - mean), self._floor))
-        self.updated_last.fill_(update)
-        return Decision(update, {"gap_ratio": gap_ratio, "rise_ratio": rise_ratio})
+        self.updated_last.fill_(decision.update)
+        return decision

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -62,7 +63,13 @@ def sequences(dataset: Dataset, attribute: str) -> dict[str, Dataset]:
 
 
 def read_batches(
-    segment: Segment, batch_size: int, short_side: int, long_side: int | None = None, *, pinned: bool = False
+    segment: Segment,
+    batch_size: int,
+    short_side: int,
+    long_side: int | None = None,
+    *,
+    start: int = 0,
+    pinned: bool = False,
 ) -> Iterator[Batch]:
     def prepare(group: list[tuple[int, bytes]]) -> Batch:
         resized, scales = [], []
@@ -74,4 +81,4 @@ def read_batches(
         return Batch([row for row, _ in group], pad_images(resized, pinned=pinned), np.array(scales))
 
     numbered = zip(range(len(segment.dataset)), segment.encoded_images(), strict=True)
-    return prefetch(prepare, in_groups(numbered, batch_size))
+    return prefetch(prepare, in_groups(islice(numbered, start, None), batch_size))

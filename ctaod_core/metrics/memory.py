@@ -20,11 +20,16 @@ class PeakMemory:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._stopped = threading.Event()
-        self._sampler = threading.Thread(target=self._sample, daemon=True)
-        self._peak_bytes = 0
+        self._sampler = threading.Thread(target=self._keep_sampling, daemon=True)
+        self._process, self._peak_bytes = psutil.Process(), 0
 
     @property
     def megabytes(self) -> float:
+        """So far."""
+        if self._device.type == "cuda":
+            return torch.cuda.max_memory_allocated(self._device) / 2**20
+        if not self._stopped.is_set():
+            self._sample()
         return self._peak_bytes / 2**20
 
     def __enter__(self) -> Self:
@@ -36,14 +41,14 @@ class PeakMemory:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if self._device.type == "cuda":
-            self._peak_bytes = torch.cuda.max_memory_allocated(self._device)
-        else:
-            self._stopped.set()
+        self._stopped.set()
+        if self._device.type != "cuda":
             self._sampler.join()
 
+    def _keep_sampling(self) -> None:
+        while not self._stopped.wait(_SAMPLE_SECONDS):
+            self._sample()
+        self._sample()
+
     def _sample(self) -> None:
-        process, stopped = psutil.Process(), False
-        while not stopped:
-            stopped = self._stopped.wait(_SAMPLE_SECONDS)
-            self._peak_bytes = max(self._peak_bytes, process.memory_info().rss)
+        self._peak_bytes = max(self._peak_bytes, self._process.memory_info().rss)

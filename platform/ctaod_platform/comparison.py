@@ -128,7 +128,7 @@ class Comparison:
 
         yield from self._selection.rounds_before_pruning(self._direct)
         candidates = self._selection.prunable(self._validation_trials(), self._direct, search)
-        yield chain(self._direct, reported(), candidates)
+        yield [*self._direct, *reported(), *candidates]
         for row in self._validated:
             for stream in self._possible(row, self._selection.reported):
                 options = [

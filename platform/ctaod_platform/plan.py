@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ctaod_core.adaptation.methods import METHODS
+from ctaod_core.adaptation.schedules import SkipSettings
 from ctaod_core.adaptation.statistics import SampleSettings, source_sample
 from ctaod_core.data.dataset import Dataset, concatenate
 from ctaod_core.data.indexing import dataset_key, files_key
@@ -120,10 +121,11 @@ class Plan(Stages):
             )
             # A preset is only a way to write settings, so it is no part of a trial's identity.
             identity = {name: value for name, value in plain.items() if name != "preset"}
-            inputs = model.key, self.streams[stream].key, statistics, method, identity, *self.trial_conditions
+            shared = {name: value for name, value in identity.items() if name not in ("tau1", "tau2")}
+            inputs = model.key, self.streams[stream].key, statistics, method, *self.trial_conditions
             trials += [
                 Trial(
-                    id=stage_key("trial", *inputs, seed),
+                    id=stage_key("trial", *inputs, identity, seed),
                     method=method,
                     settings=settings,
                     run=run,
@@ -132,7 +134,10 @@ class Plan(Stages):
                     model=model,
                     statistics=statistics,
                     device=self.device,
-                    compiles=self.spec.resources.compile,
+                    resources=self.spec.resources,
+                    family=stage_key("trial", *inputs, shared, seed)
+                    if isinstance(settings, SkipSettings)
+                    else None,
                     varied={name: plain[name] for name in varied if name in plain},
                 )
                 for seed in seeds

@@ -52,18 +52,22 @@ class Points:
         sampler = optuna.samplers.TPESampler(seed=len(known), constant_liar=True)
         self.study = optuna.create_study(directions=["maximize"] * len(objectives), sampler=sampler)
         self._replay = deque(known)
+        self._untold: dict[optuna.Trial, Sequence[Trial]] = {}
 
     def trials(self, trials_at: Callable[[Point], Sequence[Trial]], search: Search) -> Iterator[Trial]:
         """Each point is proposed as late as possible, when the sampler knows most."""
-        untold: list[tuple[optuna.Trial, Sequence[Trial]]] = []
         while True:
-            for entry in [each for each in untold if all(trial.id in search.results for trial in each[1])]:
-                untold.remove(entry)
-                self._tell(entry[0], [search.results[trial.id] for trial in entry[1]])
+            if not self._replay:
+                self.tell_finished(search)
             if (asked := self._ask()) is None:
                 return
-            untold.append((asked[0], trials_at(asked[1])))
-            yield from untold[-1][1]
+            self._untold[asked[0]] = trials_at(asked[1])
+            yield from self._untold[asked[0]]
+
+    def tell_finished(self, search: Search) -> None:
+        for proposal, trials in list(self._untold.items()):
+            if all(trial.id in search.results for trial in trials):
+                self._tell(proposal, [search.results[trial.id] for trial in self._untold.pop(proposal)])
 
     def _ask(self) -> tuple[optuna.Trial, Point] | None:
         if len(self.asked) >= self.budget:

@@ -20,6 +20,7 @@ class Search:
         self.is_done = False
         self._rounds = iter(rounds(self))
         self._round: Iterator[Trial] = iter(())
+        self._families: dict[object, list[Trial]] = {}
         self._next: Trial | None = None
 
     def peek(self) -> Trial | None:
@@ -30,19 +31,32 @@ class Search:
                     break
                 following = next(self._rounds, None)
                 self._round, self.is_done = iter(following or ()), following is None
-            elif trial.id not in self.trials:
-                if result := stored_result(self._store, trial):
-                    self.trials[trial.id] = trial
-                    self.cached.add(trial.id)
-                    self.finish(trial.id, result)
-                else:
-                    self._next = trial
+                for each in following if isinstance(following, list) else ():
+                    self._families.setdefault((each.family or each.id, each.floor), []).append(each)
+            elif self._is_to_run(trial):
+                self._next = trial
         return self._next
 
     def take(self) -> Trial | None:
         if trial := self.peek():
             self.trials[trial.id], self._next = trial, None
         return trial
+
+    def take_family(self) -> list[Trial]:
+        """The next trial, and those of its round that can share its work. A lazy round offers none."""
+        family = [first] if (first := self.take()) else []
+        for trial in self._families.pop((first.family or first.id, first.floor), []) if first else ():
+            if self._is_to_run(trial):
+                self.trials[trial.id] = trial
+                family.append(trial)
+        return family
+
+    def _is_to_run(self, trial: Trial) -> bool:
+        if trial.id not in self.trials and (result := stored_result(self._store, trial)):
+            self.trials[trial.id] = trial
+            self.cached.add(trial.id)
+            self.finish(trial.id, result)
+        return trial.id not in self.trials
 
     def finish(self, trial_id: str, result: Result) -> None:
         self.results[trial_id] = result

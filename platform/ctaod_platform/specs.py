@@ -145,8 +145,9 @@ class Resources(Settings):
     training_workers: PositiveInt | None = (
         None  # default: its share of all that fit, if that divides the batch
     )
-    checkpoint_steps: PositiveInt = 500
-    compile: bool | None = None  # default: on a GPU
+    checkpoint_steps: PositiveInt = 500  # of a training
+    checkpoint_seconds: float = Field(300, ge=0)  # of a trial
+    compile: bool | None = None  # default: on a GPU, for a run that is long enough
 
 
 class JobSpec(Settings):

@@ -81,7 +81,7 @@ class SplitPlan(Stages):
                     model=model,
                     statistics=None,
                     device=self.device,
-                    compiles=self.spec.resources.compile,
+                    resources=self.spec.resources,
                     varied={name: settings[name] for name in point},
                     split=split,
                     row=row.name,

@@ -25,6 +25,18 @@ def data_directory() -> Path:
     return platformdirs.user_data_path("ctaod", appauthor=False)
 
 
+def parquet_bytes(table: pa.Table, *, compress: bool = True) -> pa.Buffer:
+    sink = pa.BufferOutputStream()
+    pyarrow.parquet.write_table(
+        table, sink, compression="zstd" if compress else "none", use_dictionary=compress
+    )
+    return sink.getvalue()
+
+
+def parquet_table(file: pa.NativeFile) -> pa.Table:
+    return pyarrow.parquet.ParquetFile(file).read(use_threads=False)
+
+
 class Store:
     def __init__(self, location: str | None = None, *, read_only: bool = False) -> None:
         """A read-only store drops whatever is written to it."""
@@ -89,18 +101,18 @@ class Store:
 
     def read_table(self, name: str) -> pa.Table:
         with self.filesystem.open_input_file(self.path(name)) as file:
-            return pyarrow.parquet.ParquetFile(file).read(use_threads=False)
+            return parquet_table(file)
 
     def write_table(self, name: str, table: pa.Table, *, compress: bool = True) -> None:
-        sink = pa.BufferOutputStream()
-        pyarrow.parquet.write_table(
-            table, sink, compression="zstd" if compress else "none", use_dictionary=compress
-        )
-        self.write(name, sink.getvalue())
+        self.write(name, parquet_bytes(table, compress=compress))
 
     def write_csv(self, name: str, table: pa.Table) -> None:
         pyarrow.csv.write_csv(table, sink := pa.BufferOutputStream())
         self.write(name, sink.getvalue())
+
+    def delete(self, name: str) -> None:
+        with suppress(FileNotFoundError):
+            self.filesystem.delete_file(self.path(name))
 
     def delete_folder(self, name: str) -> None:
         with suppress(FileNotFoundError):

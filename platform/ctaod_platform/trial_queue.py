@@ -13,6 +13,7 @@ class TrialQueue:
     def __init__(self, studies: Sequence[Study], failed_models: Mapping[str, str]) -> None:
         self._studies, self._failed_models = deque(studies), failed_models
         self._waiting: dict[str, list[Study]] = {}  # for each running trial
+        self._returned: deque[tuple[list[Trial], Stream]] = deque()
 
     @property
     def total_images(self) -> int:
@@ -45,12 +46,24 @@ class TrialQueue:
                     break
         return None
 
-    def take(self) -> tuple[Trial, Stream] | None:
-        if not (study := self.peek()) or not (trial := study.search.take()):
+    def take(self) -> tuple[list[Trial], Stream] | None:
+        """Trials that start as one."""
+        if self._returned:
+            return self._returned.popleft()
+        if not (study := self.peek()):
             return None
-        self._waiting[trial.id] = [study]
+        family = study.search.take_family()
+        new = [trial for trial in family if trial.id not in self._waiting]
+        for trial in family:
+            self._waiting.setdefault(trial.id, []).append(study)
         self._studies.rotate(-1)
-        return trial, study.plan.streams[trial.stream]
+        return new, study.plan.streams[new[0].stream]
+
+    def put_back(self, trials: list[Trial]) -> None:
+        """Trials that have parted from those they were taken with."""
+        if trials:
+            streams = self._waiting[trials[0].id][0].plan.streams
+            self._returned.append((trials, streams[trials[0].stream]))
 
     def finish(self, trial: Trial, result: Result) -> None:
         if "error" in result:

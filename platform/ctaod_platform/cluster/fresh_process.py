@@ -12,24 +12,24 @@ from multiprocessing.connection import Connection
 import torch
 
 from ctaod_core.errors import InputError
-from ctaod_core.progress import Advance
+from ctaod_platform.stages.sharing import Report
 
 # Imported once by the fork server, so that a new process is ready in milliseconds.
-_PRELOADED = ["ctaod_platform.stages.trials"]
+_PRELOADED = ["ctaod_platform.cluster.preloaded"]
 
 
-def failure_of(work: Callable[[Advance], object], threads: int, advance: Advance) -> str:
+def failure_of(work: Callable[[Report], object], threads: int, report: Report) -> str:
     """Does the work, and returns why it failed, or nothing."""
     torch.set_num_threads(threads)
     try:
-        work(advance)
+        work(report)
     except Exception as error:
         traceback.print_exc()
         return str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
     return ""
 
 
-def failure_in_fresh_process(pickled_work: bytes, threads: int, advance: Advance) -> str:
+def failure_in_fresh_process(pickled_work: bytes, threads: int, report: Report) -> str:
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(_PRELOADED)
     receiver, sender = context.Pipe(duplex=False)
@@ -37,9 +37,9 @@ def failure_in_fresh_process(pickled_work: bytes, threads: int, advance: Advance
     process.start()
     sender.close()
     try:
-        while isinstance(message := receiver.recv(), int):
-            advance(message)
-        return str(message)
+        while not isinstance(message := receiver.recv(), str):
+            report(message)
+        return message
     except EOFError:
         return "its process was killed, perhaps for lack of memory"
     finally:

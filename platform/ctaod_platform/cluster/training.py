@@ -175,9 +175,9 @@ def _fit(job: _Job, on_loopback: bool) -> None:
 def _train_on_worker(config: dict[str, Any]) -> None:
     job: _Job = ray.get(config["job"])
     torch.set_num_threads(job.threads)
-    fitting = Fitting(
-        job.training, Runtime.select(job.device, job.training.recipe.training.precision, job.compiles)
-    )
+    settings = job.training.recipe.training
+    images = settings.steps * settings.batch_size // job.workers
+    fitting = Fitting(job.training, Runtime.select(job.device, settings.precision, job.compiles, images))
     if checkpoint := train.get_checkpoint():
         with checkpoint.as_directory() as folder:
             fitting.load_state_dict(

@@ -16,7 +16,8 @@ from ray import cloudpickle, tune
 from ctaod_platform.cluster.connection import Cluster
 from ctaod_platform.cluster.fresh_process import failure_in_fresh_process, failure_of
 from ctaod_platform.console import progress
-from ctaod_platform.stages.trials import Trial, run_trial, stored_result
+from ctaod_platform.stages.sharing import News, run_together
+from ctaod_platform.stages.trials import Trial, stored_result
 from ctaod_platform.store import Store
 from ctaod_platform.trial_queue import TrialQueue
 
@@ -30,7 +31,7 @@ class _Searcher(tune.search.Searcher):
         super().__init__(metric="images", mode="max")
         self._queue, self._store, self._bar = queue, store, bar
         self._stream_references: dict[str, Any] = {}
-        self._running: dict[str, Trial] = {}
+        self._running: dict[str, list[Trial]] = {}
         self._images: dict[str, int] = {}
         self._errors: dict[str, str] = {}
 
@@ -43,7 +44,10 @@ class _Searcher(tune.search.Searcher):
         return {"work": _Work(self._running[trial_id], self._stream_references[stream.key])}
 
     def on_trial_result(self, trial_id: str, result: dict[str, Any]) -> None:
-        self._images[trial_id] = result["images"]
+        parted, together = result["parted"].split(), self._running[trial_id]
+        self._queue.put_back([trial for trial in together if trial.id in parted])
+        self._running[trial_id] = [trial for trial in together if trial.id not in parted]
+        self._images[trial_id] = result["images"] * len(self._running[trial_id])
         if result["error"]:
             self._errors[trial_id] = result["error"]
         self._bar.update(self._queue.finished_images + sum(self._images.values()) - self._bar.n)
@@ -51,10 +55,18 @@ class _Searcher(tune.search.Searcher):
     def on_trial_complete(
         self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False
     ) -> None:
-        trial = self._running.pop(trial_id)
         self._images.pop(trial_id, None)
         cause = self._errors.pop(trial_id, "its worker process died twice, perhaps out of memory")
-        self._queue.finish(trial, stored_result(self._store, trial) or {"error": cause})
+        unfinished = []
+        for trial in self._running.pop(trial_id):
+            if stored := stored_result(self._store, trial):
+                self._queue.finish(trial, stored)
+            else:
+                unfinished.append(trial)
+        # A failure is the leader's alone: the others may part from it before that.
+        for trial in unfinished[:1]:
+            self._queue.finish(trial, {"error": cause})
+        self._queue.put_back(unfinished[1:])
 
     def save(self, checkpoint_path: str) -> None:
         """Tune asks for a snapshot, which nothing restores."""
@@ -67,30 +79,29 @@ class _Searcher(tune.search.Searcher):
 class _Work:
     """Opaque to Tune, which would otherwise copy and flatten a config's contents."""
 
-    def __init__(self, trial: Trial, stream: Any) -> None:
-        self.trial, self.stream = trial, stream
+    def __init__(self, trials: list[Trial], stream: Any) -> None:
+        self.trials, self.stream = trials, stream
 
 
 def _run_on_worker(config: dict[str, Any], store: Store, threads: int) -> None:
     work: _Work = config["work"]
-    images, last_report, cause = 0, time.monotonic(), ""
+    last_report = time.monotonic()
 
-    def advance(count: int) -> None:
-        nonlocal images, last_report
-        images += count
-        if time.monotonic() - last_report > _REPORT_SECONDS:
-            tune.report({"images": images, "error": ""})
+    def report(news: News) -> None:
+        nonlocal last_report
+        if news.parted or time.monotonic() - last_report > _REPORT_SECONDS:
+            tune.report({"images": news.images, "parted": " ".join(news.parted), "error": ""})
             last_report = time.monotonic()
 
-    if not stored_result(store, work.trial):  # another job may share the store
-        run = partial(run_trial, work.trial, ray.get(work.stream), store)
-        # One trial's failure ends neither the sweep nor this actor. A GPU counts its own peak, and keeps
-        # its context and kernels for the next trial.
-        if work.trial.device == "cuda":
-            cause = failure_of(run, threads, advance)
-        else:
-            cause = failure_in_fresh_process(cloudpickle.dumps(run), threads, advance)
-    tune.report({"images": images, "error": cause})
+    run = partial(run_together, work.trials, ray.get(work.stream), store)
+    # One trial's failure ends neither the sweep nor this actor. A GPU counts its own peak, and keeps
+    # its context and kernels for the next trial.
+    if work.trials[0].device == "cuda":
+        cause = failure_of(run, threads, report)
+    else:
+        cause = failure_in_fresh_process(cloudpickle.dumps(run), threads, report)
+    if cause:
+        tune.report({"images": 0, "parted": "", "error": cause})
     if cause and torch.cuda.is_initialized():
         # Raises after a fault that has spoilt the CUDA context; Tune then drops the actor.
         torch.cuda.synchronize()

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from ctaod_core.adaptation.loop import DomainResult
 from ctaod_core.adaptation.methods import METHODS
 from ctaod_core.data.files import reading
 from ctaod_core.data.results import results_entries
@@ -22,8 +21,8 @@ from ctaod_platform.config import apply_overrides
 from ctaod_platform.console import progress
 from ctaod_platform.plan import Plan, split_settings
 from ctaod_platform.specs import DatasetSpec, RunSettings, Severity
+from ctaod_platform.stages.measurement import Measurement
 from ctaod_platform.stages.shards import Shard
-from ctaod_platform.stages.trials import measure_trial
 from ctaod_platform.store import Store
 from ctaod_platform.study_specs import StudySpec
 
@@ -90,16 +89,14 @@ def execute(arguments: argparse.Namespace) -> Outcome:
     for statistics in plan.missing_statistics():
         with progress("Source statistics", len(statistics.sample), "images") as bar:
             statistics.build(store, bar.update)
-    stream = plan.streams[trial.stream]
-
-    def write_detections(position: int, domain: DomainResult) -> None:
-        if arguments.output:
-            entries = results_entries(stream.domains[position].dataset, domain.predictions)
-            with reading(path := arguments.output / f"{domain.name}.json"):
-                path.write_text(json.dumps(entries))
-
+    measurement = Measurement(trial, stream := plan.streams[trial.stream], store)
     with progress(arguments.method, stream.images, "images") as bar:
-        result = measure_trial(trial, stream, store, bar.update, write_detections)
+        for position, domain in measurement.run(bar.update):
+            if arguments.output:
+                entries = results_entries(stream.domains[position].dataset, domain.predictions)
+                with reading(path := arguments.output / f"{domain.name}.json"):
+                    path.write_text(json.dumps(entries))
+    result = measurement.result()
 
     metrics, run = result["metrics"], result["run"]
     text = (

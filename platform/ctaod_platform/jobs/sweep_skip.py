@@ -132,7 +132,10 @@ class _Sweep:
             return list(selection.prunable(self._trials(point, selection.choosing), self._baselines, search))
 
         yield from selection.rounds_before_pruning(self._baselines)
-        yield chain(self._baselines, self._points.trials(candidates, search))
+        trials = chain(self._baselines, self._points.trials(candidates, search))
+        # A grid is known in advance, so its trials can share their work.
+        yield list(trials) if self._spec.sampler == "grid" else trials
+        self._points.tell_finished(search)
         rows = [search.row(trial) for trial in search.trials.values() if trial.stream in selection.choosing]
         if choice := recommend(group_settings(rows), self._spec.tolerance):
             self._chosen = choice.varied

@@ -14,8 +14,8 @@ BEHAVIOUR_VERSIONS = {
     "scenes": 1,
     "shard": 1,
     "model": 1,
-    "statistics": 1,
-    "trial": 1,
+    "statistics": 2,
+    "trial": 2,
     "draws": 1,
     "study": 1,
 }

@@ -12,7 +12,7 @@ from ctaod_core.metrics.predictions import Predictions
 from ctaod_platform.split_specs import SplitSpec
 from ctaod_platform.stages.models import Curves
 from ctaod_platform.stages.streams import Domain, Stream
-from ctaod_platform.stages.trials import Trial
+from ctaod_platform.stages.trials import MethodCost, Trial
 from ctaod_platform.store import Store
 
 _SIZES = {"AP_small": "APs", "AP_medium": "APm", "AP_large": "APl"}
@@ -58,7 +58,9 @@ class SplitTrial(Trial):
             **{name: by_size[key] for name, key in _SIZES.items() if by_size[key] is not None},
         }
 
-    def metrics(self, domains: Sequence[Mapping[str, Any]], stream: Stream, store: Store) -> dict[str, Any]:
+    def metrics(
+        self, domains: Sequence[Mapping[str, Any]], stream: Stream, store: Store, cost: MethodCost
+    ) -> dict[str, Any]:
         count = len(self.split.targets)
         targets, metrics = domains[:count], {}
         for name in ("mAP", "AP50"):

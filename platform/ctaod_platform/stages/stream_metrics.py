@@ -47,7 +47,7 @@ def thinned_curves(steps: pa.Table) -> Curves:
     series = {
         name: steps[name].to_numpy()
         for name in steps.column_names
-        if name not in ("domain", "updated", "non_finite")
+        if name not in ("domain", "updated", "non_finite", "forced")
     }
     series["updates"] = steps["updated"].to_numpy().cumsum()
     points = []
