@@ -1,0 +1,200 @@
+"""Times ctaod and a plain baseline by turns, checks that their outputs agree, and prints the table.
+
+python benchmarks/speed.py COCO_ROOT [--detectors resnet50] [--work direct align] [--batch-size 1]
+
+It needs neither Ray nor MLflow. For the platform, see sweep.py and scale.py.
+"""
+
+import argparse
+import math
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from torchvision.ops import box_iou
+
+import cases
+from contenders import (
+    Outcome,
+    Work,
+    our_stream,
+    our_training,
+    race,
+    rapt_weighing,
+    stock_stream,
+    stock_training,
+)
+from ctaod_core.adaptation.statistics import SourceSettings, collect_statistics
+from ctaod_core.data.images import resized_size
+from ctaod_core.detectors.checkpoints import detector_bytes
+from ctaod_core.detectors.loading import load_detector
+from ctaod_core.runtime import Runtime
+from ctaod_dashboards.tables import table
+from plain_loop import Source
+
+_KINDS = ("direct", "align", "skip", "train", "rapt")
+_SKIP_PERIOD = 10
+_SOURCE_IMAGES, _SOURCE_SIDE = 24, 320  # the statistics' values do not change the time
+_BEST_BOXES = 10
+_LEAST_SHARED_BOXES, _MOST_LOSS_GAP = 0.7, 0.25
+# Faster R-CNN R50-FPN on one image of 800 x 1216: the part that grows with its area, and the box head.
+_GFLOP = {"direct": (364, 29), "align": (632, 58)}
+_HEADER = [
+    *("Work", "Images/s", "Stock", "Stock, bf16", "Times stock", "Times bf16"),
+    *("Peak MB", "Stock's", "Warm-up, s", "Agreement"),
+]
+
+
+def prepare(name: str, options: argparse.Namespace, folder: Path, runtime: Runtime) -> str:
+    """The weights' name or path. `folder` gets the source statistics."""
+    weights = cases.DETR if name == "detr" else str(folder / "model.safetensors")
+    if name != "detr":
+        Path(weights).write_bytes(
+            detector_bytes(cases.calibrated_faster_rcnn(name, options.coco, options.short_side))
+        )
+    if {"align", "skip"} & set(options.work):
+        sample = cases.coco(options.coco, "train", detector := load_detector(weights), _SOURCE_IMAGES)
+        side = min(_SOURCE_SIDE, options.short_side)
+        statistics = collect_statistics(detector, sample, SourceSettings(), runtime, short_side=side)
+        (folder / "statistics").write_bytes(statistics.to_bytes())
+        torch.save(tuple(Source.of(statistics)), folder / "precisions")
+    return weights
+
+
+def shared_boxes(ours: Outcome, theirs: Outcome) -> float:
+    """The share of the baseline's best boxes that we find too, with their class and an IoU of 0.5."""
+    hits = []
+    for own, other in ((a.found, b.found) for a, b in zip(ours.turns, theirs.turns, strict=True)):
+        assert own is not None and other is not None
+        for image in np.unique(other.image):
+            wanted = other.select(other.image == image).best_first().select(np.s_[:_BEST_BOXES])  # type: ignore[arg-type]
+            found = own.select(own.image == image)
+            overlap = box_iou(torch.from_numpy(wanted.xyxy), torch.from_numpy(found.xyxy)).numpy()
+            hits += list(((overlap >= 0.5) & (wanted.label[:, None] == found.label)).any(1))
+    return float(np.mean(hits))
+
+
+def agreement(ours: Outcome, plain: Outcome, tuned: Outcome) -> str:
+    """Rounding reorders the boxes of random heads, so stock bf16's own share is given beside ours."""
+    said, last, other, agrees = [], ours.turns[-1], plain.turns[-1], True
+    if last.found is not None:
+        share = shared_boxes(ours, plain)
+        said.append(f"{share:.0%} of boxes (stock bf16: {shared_boxes(tuned, plain):.0%})")
+        agrees &= share >= _LEAST_SHARED_BOXES
+    if last.loss is not None and other.loss is not None:
+        said.append(f"loss within {(gap := abs(last.loss / other.loss - 1)):.0%}")
+        agrees &= gap <= _MOST_LOSS_GAP
+    return ("" if agrees else "NO: ") + ", ".join(said)
+
+
+def row(label: str, images: int, ours: Outcome, baselines: Sequence[Outcome]) -> list[str]:
+    return [
+        label,
+        *(f"{images / each.seconds:.3g}" for each in (ours, *baselines)),
+        *(f"{each.seconds / ours.seconds:.2f}" for each in baselines),
+        *(f"{each.megabytes:.0f}" for each in (ours, baselines[0])),
+        f"{ours.warmup_seconds:.1f}",
+        agreement(ours, *baselines),
+    ]
+
+
+def peak_gflops(runtime: Runtime) -> float:
+    """Of the fastest of some large matrix products."""
+    side, seconds = 8192 if runtime.device.type == "cuda" else 2048, []
+    matrix = torch.randn(side, side, device=runtime.device, dtype=runtime.dtype)
+    for _ in range(10):
+        runtime.synchronize()
+        started = time.perf_counter()
+        torch.mm(matrix, matrix)
+        runtime.synchronize()
+        seconds.append(time.perf_counter() - started)
+    return 2 * side**3 / min(seconds) / 1e9
+
+
+def limit_reached(kind: str, work: Work, ours: Outcome) -> str:
+    sizes = [
+        resized_size(*turn.size(n), work.short_side) for turn in work.turns[1:] for n in range(len(turn))
+    ]
+    needed = sum(_GFLOP[kind][0] * math.prod(size) / (800 * 1216) + _GFLOP[kind][1] for size in sizes)
+    peak = peak_gflops(work.runtime)
+    return f"{kind} reaches {needed / ours.seconds / peak:.0%} of this device's {peak:.0f} GFLOP/s"
+
+
+def measure(
+    name: str, options: argparse.Namespace, runtime: Runtime, notes: list[str]
+) -> Iterator[list[str]]:
+    with tempfile.TemporaryDirectory() as folder:
+        weights = prepare(name, options, Path(folder), runtime)
+        per_turn = max(options.images, options.batch_size)
+        dataset = cases.coco(
+            options.coco, "val", load_detector(weights), 1 + _SKIP_PERIOD * options.turns * per_turn
+        )
+
+        def work_of(turns: int) -> Work:
+            rows = [[0], *(np.arange(1, 1 + turns * per_turn) % len(dataset)).reshape(turns, -1).tolist()]
+            datasets = [dataset.take(own) for own in rows]
+            return Work(weights, Path(folder), datasets, options.batch_size, options.short_side, runtime)
+
+        work, direct = work_of(options.turns), partial(our_stream, name="direct")
+        for kind in options.work:
+            if kind in ("direct", "align"):
+                stock = (partial(stock_stream, adapts=kind == "align", tuned=each) for each in (False, True))
+                ours, *baselines = race([partial(our_stream, name=kind), *stock], work)
+                yield row(f"{name} {kind}", options.turns * per_turn, ours, baselines)
+                if name == "resnet50":
+                    notes.append(f"{name} {limit_reached(kind, work, ours)}")
+                boxes = sum(len(turn.found.score) for turn in ours.turns[1:] if turn.found)
+                notes.append(f"{name} {kind} finds {boxes / options.turns / per_turn:.0f} boxes an image")
+            elif kind == "skip":
+                # As with any thresholds, each forward pass must be ready for an update.
+                settings = {"tau1": "inf", "tau2": "inf", "forced_period": _SKIP_PERIOD}
+                periods = math.ceil(options.turns / _SKIP_PERIOD)
+                ours, other = race(
+                    [partial(our_stream, name="align-skip", **settings), direct],
+                    work_of(periods * _SKIP_PERIOD),
+                )
+                share = other.seconds / ours.seconds
+                notes.append(f"{name} align-skip at 10% updates runs at {share:.2f} of our Direct-Test")
+            elif name != "detr" and kind == "train":
+                trainings = (partial(stock_training, tuned=each) for each in (False, True))
+                ours, *baselines = race([partial(our_training, objectives="plain"), *trainings], work)
+                yield row(f"{name} training", options.turns * per_turn, ours, baselines)
+            elif name != "detr":
+                (ours,) = race([rapt_weighing], work)
+                own = sum(turn.rapt_seconds for turn in ours.turns[1:])
+                notes.append(f"{name} RAPT adds {own / (ours.seconds - own):.1%} to an eager training step")
+
+
+def main() -> int:
+    runtime = Runtime.select()
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("coco", type=Path, help="with val2017 and some of train2017")
+    parser.add_argument(
+        "--detectors", nargs="+", default=["resnet50"], help="resnet50, resnet18, swin-t or detr"
+    )
+    parser.add_argument("--work", nargs="+", choices=_KINDS, default=_KINDS)
+    parser.add_argument("--batch-size", type=int, default=4)
+    parser.add_argument("--short-side", type=int, default=800)
+    parser.add_argument("--turns", type=int, default=3)
+    parser.add_argument(
+        "--images", type=int, default=4 if runtime.device.type == "cpu" else 160, help="a turn"
+    )
+    options = parser.parse_args()
+    if max(options.images, options.batch_size) % options.batch_size:
+        parser.error("--images must be whole batches")
+    notes: list[str] = []
+    rows = [each for name in options.detectors for each in measure(name, options, runtime, notes)]
+    print(
+        f"{', '.join(runtime.describe().values())}; batch {options.batch_size}, side {options.short_side}\n"
+    )
+    print(table(_HEADER, rows), "", *notes, sep="\n")
+    return any(each[-1].startswith("NO") for each in rows)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
