@@ -5,6 +5,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from ctaod_core.adaptation.statistics import SourceSettings, collect_statistics
 from ctaod_core.data.class_maps import relabel
 from ctaod_core.data.class_maps.coco_names import COCO_CLASSES
 from ctaod_core.data.dataset import Dataset
@@ -14,15 +15,26 @@ from ctaod_core.data.records import DetectorOutput, Images
 from ctaod_core.data.streams import Segment, read_batches
 from ctaod_core.detectors.base import Detector
 from ctaod_core.detectors.faster_rcnn import FasterRcnn, FasterRcnnSettings
+from ctaod_core.runtime import Runtime
+from plain_loop import Source
 
 DETR = "facebook/detr-resnet-50"
 _FOREGROUND_SHARE = 0.1  # of the proposals; NMS leaves some dozens of boxes an image
 
 
-def coco(root: Path, split: str, detector: Detector, count: int) -> Dataset:
+def first_images(root: Path, split: str, detector: Detector, count: int) -> Dataset:
     """The first images by id, with their mixed shapes."""
     dataset = read_dataset(root, split=split)
     return index_dataset(relabel(dataset.take(range(min(count, len(dataset)))), detector.classes).dataset)
+
+
+def cache_statistics(
+    detector: Detector, sample: Dataset, short_side: int, runtime: Runtime, folder: Path
+) -> None:
+    """In our form, and in the plain loop's."""
+    statistics = collect_statistics(detector, sample, SourceSettings(), runtime, short_side=short_side)
+    (folder / "statistics").write_bytes(statistics.to_bytes())
+    torch.save(tuple(Source.of(statistics)), folder / "precisions")
 
 
 @torch.no_grad()
@@ -30,7 +42,7 @@ def calibrated_faster_rcnn(backbone: str, coco_root: Path, short_side: int) -> F
     """ImageNet's backbone under random heads, scaled to give NMS and the object loss their usual work."""
     torch.manual_seed(0)
     detector = FasterRcnn(FasterRcnnSettings(backbone=backbone), COCO_CLASSES, pretrained=True)
-    sample = Segment("sample", coco(coco_root, "train", detector, 2))
+    sample = Segment("sample", first_images(coco_root, "train", detector, 2))
     images = next(read_batches(sample, 2, short_side)).images
     head, proposer = detector.box_head, detector.proposal_head
     spreads = {

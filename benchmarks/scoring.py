@@ -7,8 +7,6 @@ import argparse
 import importlib
 import io
 import json
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -19,6 +17,7 @@ from typing import Any
 import numpy as np
 
 import generated
+from commands import ctaod
 from ctaod_core.data.reading import read_dataset
 from ctaod_core.data.results import read_results
 from ctaod_core.metrics.coco import coco_summary
@@ -39,8 +38,7 @@ def timed(work: Callable[[], Any], repeats: int = 3) -> tuple[float, Any]:
 
 
 def command(*arguments: object) -> Any:
-    line = [sys.executable, "-m", "ctaod_platform", "score", *map(str, arguments), "--json"]
-    return json.loads(subprocess.run(line, check=True, capture_output=True).stdout)
+    return ctaod("score", *arguments)[1]
 
 
 def rival(loader: str, evaluator: str, truth: Path, found: Path) -> list[float]:

@@ -29,13 +29,11 @@ from contenders import (
     stock_stream,
     stock_training,
 )
-from ctaod_core.adaptation.statistics import SourceSettings, collect_statistics
 from ctaod_core.data.images import resized_size
 from ctaod_core.detectors.checkpoints import detector_bytes
 from ctaod_core.detectors.loading import load_detector
 from ctaod_core.runtime import Runtime
 from ctaod_dashboards.tables import table
-from plain_loop import Source
 
 _KINDS = ("direct", "align", "skip", "train", "rapt")
 _SKIP_PERIOD = 10
@@ -58,11 +56,8 @@ def prepare(name: str, options: argparse.Namespace, folder: Path, runtime: Runti
             detector_bytes(cases.calibrated_faster_rcnn(name, options.coco, options.short_side))
         )
     if {"align", "skip"} & set(options.work):
-        sample = cases.coco(options.coco, "train", detector := load_detector(weights), _SOURCE_IMAGES)
-        side = min(_SOURCE_SIDE, options.short_side)
-        statistics = collect_statistics(detector, sample, SourceSettings(), runtime, short_side=side)
-        (folder / "statistics").write_bytes(statistics.to_bytes())
-        torch.save(tuple(Source.of(statistics)), folder / "precisions")
+        sample = cases.first_images(options.coco, "train", detector := load_detector(weights), _SOURCE_IMAGES)
+        cases.cache_statistics(detector, sample, min(_SOURCE_SIDE, options.short_side), runtime, folder)
     return weights
 
 
@@ -131,7 +126,7 @@ def measure(
     with tempfile.TemporaryDirectory() as folder:
         weights = prepare(name, options, Path(folder), runtime)
         per_turn = max(options.images, options.batch_size)
-        dataset = cases.coco(
+        dataset = cases.first_images(
             options.coco, "val", load_detector(weights), 1 + _SKIP_PERIOD * options.turns * per_turn
         )
 

@@ -9,6 +9,8 @@ from torch import Tensor
 
 log = logging.getLogger(__name__)
 
+_BOXES_PER_CALL = 64
+
 
 @torch.library.custom_op("ctaod::survivors", mutates_args=())
 def survivors(boxes: Tensor, groups: Tensor, valid: Tensor, threshold: float) -> Tensor:
@@ -29,14 +31,18 @@ def _shape_only(boxes: Tensor, groups: Tensor, valid: Tensor, threshold: float) 
 
 
 def survivors_by_torchvision(boxes: Tensor, groups: Tensor, valid: Tensor, threshold: float) -> Tensor:
-    # Groups are moved apart, in fp64 so that the move rounds nothing.
+    # Groups are moved apart sideways and rows downwards, in fp64 so that the move rounds nothing.
     span = torch.where(valid[..., None], boxes.abs(), 0).max().double() * 2 + 1
-    apart = boxes.double() + groups[..., None] * span
-    keep = valid.new_zeros(valid.shape)
-    for row, row_valid in enumerate(valid):
-        index = row_valid.nonzero()[:, 0]
-        keep[row, index[torchvision.ops.nms(apart[row, index], -index.double(), threshold)]] = True
-    return keep
+    rows = torch.arange(len(valid), device=valid.device)[:, None].expand_as(groups)
+    apart = (boxes.double() + torch.stack([groups, rows] * 2, -1) * span).flatten(0, 1)
+    keep, index = valid.new_zeros(valid.numel()), valid.flatten().nonzero()[:, 0]
+    # Short rows share a call, whose time grows with the square of its boxes.
+    ends, start = valid.sum(1).cumsum(0).tolist(), 0
+    for end in ends:
+        if end - start >= _BOXES_PER_CALL or start < end == ends[-1]:
+            own, start = index[start:end], end
+            keep[own[torchvision.ops.nms(apart[own], -own.double(), threshold)]] = True
+    return keep.view(valid.shape)
 
 
 @functools.cache
