@@ -26,6 +26,7 @@ from ctaod_platform.study_specs import StudySpec
 from indexing import write_dataset
 
 _DOMAIN_IMAGES = 5000
+_RATES = (0.01, 0.02, 0.05, 0.1)
 _MARKS = (0.1, 0.25, 0.5, 1)  # shares of the stream at which memory is read
 _TINY = FasterRcnnSettings(
     backbone="resnet-mini", short_side=32, pyramid_channels=8, proposals=4, head_widths=(16,)
@@ -43,18 +44,22 @@ def study(folder: Path, stream: dict[str, Any]) -> dict[str, Any]:
 
 
 def many_trials(folder: Path, count: int) -> str:
-    """They differ in their rate, so that none shares another's work."""
+    """They differ in more than their thresholds, so that none shares another's work."""
     config = study(folder, {"dataset": {"scenes": {"images": 4}}})
-    search = {"lr": [1e-6 * (n + 1) for n in range(count)]}
+    factors = [1 + n / count for n in range(math.ceil(count / len(_RATES)))]
+    search = {"gap_factor": factors, "loss_ema_rate": _RATES}
     (folder / "sweep.yaml").write_text(json.dumps(config | {"search": search, "validation": "oracle"}))
     command = ["run", "sweep_skip", "--config", folder / "sweep.yaml", "--store", folder / "store"]
     at_once = ctaod(*command, "--dry-run")[1]["resources"]["concurrent_trials"]
     seconds, summary = ctaod(*command)
     trials = summary["trials"]
+    reporting, page = ctaod("report", "--store", folder / "store", "--output", folder / "report.html")
     own = sum(each["seconds"] + each["warmup_seconds"] for trial in trials for each in trial["domains"])
     return (
-        f"{len(trials):,} trials, {at_once} at a time: {seconds:.0f} s from start to report. Beside its stream, "
-        f"each took {(seconds * at_once - own) / len(trials):.2f} s. Run again: {ctaod(*command)[0]:.1f} s"
+        f"{len(trials):,} trials, {at_once} at a time: {seconds:.0f} s from start to report. Beside its "
+        "stream, "
+        f"each took {(seconds * at_once - own) / len(trials):.2f} s. Run again: {ctaod(*command)[0]:.1f} s. "
+        f"ctaod report: {reporting:.1f} s, {Path(page['report']).stat().st_size / 1e6:.1f} MB"
     )
 
 

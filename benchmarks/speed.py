@@ -130,8 +130,11 @@ def measure(
             options.coco, "val", load_detector(weights), 1 + _SKIP_PERIOD * options.turns * per_turn
         )
 
-        def work_of(turns: int) -> Work:
-            rows = [[0], *(np.arange(1, 1 + turns * per_turn) % len(dataset)).reshape(turns, -1).tolist()]
+        def work_of(turns: int, warm_up: int = 1) -> Work:
+            rows = [
+                range(warm_up),
+                *(np.arange(1, 1 + turns * per_turn) % len(dataset)).reshape(turns, -1).tolist(),
+            ]
             datasets = [dataset.take(own) for own in rows]
             return Work(weights, Path(folder), datasets, options.batch_size, options.short_side, runtime)
 
@@ -151,7 +154,7 @@ def measure(
                 periods = math.ceil(options.turns / _SKIP_PERIOD)
                 ours, other = race(
                     [partial(our_stream, name="align-skip", **settings), direct],
-                    work_of(periods * _SKIP_PERIOD),
+                    work_of(periods * _SKIP_PERIOD, options.batch_size),
                 )
                 share = other.seconds / ours.seconds
                 notes.append(f"{name} align-skip at 10% updates runs at {share:.2f} of our Direct-Test")

@@ -132,9 +132,7 @@ def main() -> int:
         trials = [trial for trial in summary["trials"] if trial["params"]["method"] == "align-skip"]
         batches = sum(trial["metrics"]["forward_steps"] for trial in trials)
         warm_up = sum(trial["metrics"]["warmup_seconds"] for trial in trials) / len(trials)
-        print(
-            f"ctaod: {seconds:.0f} s, with Direct-Test and align as two more trials. Warm-up: {warm_up:.1f} s a trial"
-        )
+        print(f"ctaod: {seconds:.0f} s, with two baselines more; warm-up {warm_up:.1f} s a trial")
         print(f"Shared: {sum(trial['shared_steps'] for trial in trials)} of {batches} batches")
         print(f"Finished, and run again: {ctaod(*command)[0]:.1f} s\n")
         header = ["Trial", "FPS logged", "alone", "Peak MB logged", "alone", "Same mAP"]
@@ -147,7 +145,8 @@ def main() -> int:
     updates = sum(own["backward_steps"] for own, _, _ in pairs), sum(each[2] for each in pairs)
     print(f"Plain script: {plain_seconds:.0f} s, {plain_seconds / seconds:.1f} times ours")
     print(
-        f"Agreement: mAP within {100 * gap:.2f} points in all {len(pairs)} trials; updates {updates[0]} and {updates[1]:.0f}"
+        f"Agreement: mAP within {100 * gap:.2f} points in all {len(pairs)} trials; updates {updates[0]} and "
+        f"{updates[1]:.0f}"
     )
     return len(pairs) < len(trials) or gap > _MOST_MAP_GAP
 

@@ -38,8 +38,16 @@ class Adaptor(nn.Module):
         self.up_bias = nn.Parameter(torch.zeros(outputs))
 
     def forward(self, tokens: Tensor) -> Tensor:
-        hidden = functional.relu(functional.linear(self.norm(tokens), self.down_weight, self.down_bias))
-        return functional.linear(hidden, self.up_weight, self.up_bias)
+        return functional.linear(self._hidden(tokens), self.up_weight, self.up_bias)
+
+    def add_to(self, target: Tensor, tokens: Tensor) -> None:
+        """`target += self(tokens)` in one pass over the wide tensor, where that takes three."""
+        hidden = functional.pad(self._hidden(tokens), (0, 1), value=1).flatten(0, -2).to(target.dtype)
+        weight = torch.cat([self.up_weight.T, self.up_bias[None]]).to(target.dtype)
+        target.view(-1, target.shape[-1]).addmm_(hidden, weight)
+
+    def _hidden(self, tokens: Tensor) -> Tensor:
+        return functional.relu(functional.linear(self.norm(tokens), self.down_weight, self.down_bias))
 
 
 class _BesideTokens(nn.Module):
@@ -60,7 +68,10 @@ class _BesideMaps(nn.Module):
 
     def forward(self, maps: Tensor) -> Tensor:
         cells = maps if self.stride == 1 else maps[:, :, :: self.stride, :: self.stride]
-        return self.frozen(maps) + self.adaptor(cells.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+        output: Tensor = self.frozen(maps)
+        output = output.to(memory_format=torch.channels_last, copy=output is maps)
+        self.adaptor.add_to(output.permute(0, 2, 3, 1), cells.permute(0, 2, 3, 1))
+        return output
 
 
 def attach_adaptors(backbone: nn.Module, settings: AdaptorSettings, seed: int) -> nn.ModuleList:

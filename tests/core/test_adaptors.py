@@ -32,6 +32,7 @@ def test_the_shapes_in_the_papers_text_are_reachable():
 @torch.no_grad()
 def test_fresh_adaptors_change_nothing_and_each_one_can(backbone, settings):
     stages, pixels = build_backbone(backbone, pretrained=False).eval(), torch.randn(1, 3, 64, 96)
+    pixels = pixels.to(memory_format=torch.channels_last)
     before = stages(pixels)
     adaptors = attach_adaptors(stages, AdaptorSettings(**settings), seed=0)
     torch.testing.assert_close(stages(pixels), before, rtol=0, atol=0)
