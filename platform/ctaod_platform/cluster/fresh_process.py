@@ -4,10 +4,11 @@ A long-lived process keeps oneDNN's kernels for every shape that it has met, and
 """
 
 import multiprocessing
-import pickle
+import sys
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
+from types import ModuleType
 
 import torch
 
@@ -29,12 +30,17 @@ def failure_of(work: Callable[[Report], object], threads: int, report: Report) -
     return ""
 
 
-def failure_in_fresh_process(pickled_work: bytes, threads: int, report: Report) -> str:
+def failure_in_fresh_process(work: Callable[[Report], object], threads: int, report: Report) -> str:
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(_PRELOADED)
     receiver, sender = context.Pipe(duplex=False)
-    process = context.Process(target=_serve, args=(pickled_work, threads, sender))
-    process.start()
+    process = context.Process(target=_serve, args=(work, threads, sender))
+    # A new process would first run this one's main module again, and with that import all of Ray.
+    main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+    try:
+        process.start()
+    finally:
+        sys.modules["__main__"] = main
     sender.close()
     try:
         while not isinstance(message := receiver.recv(), str):
@@ -47,5 +53,5 @@ def failure_in_fresh_process(pickled_work: bytes, threads: int, report: Report) 
         process.join()
 
 
-def _serve(pickled_work: bytes, threads: int, sender: Connection) -> None:
-    sender.send(failure_of(pickle.loads(pickled_work), threads, sender.send))
+def _serve(work: Callable[[Report], object], threads: int, sender: Connection) -> None:
+    sender.send(failure_of(work, threads, sender.send))

@@ -11,7 +11,7 @@ from typing import Any
 
 import ray
 import torch
-from ray import cloudpickle, tune
+from ray import tune
 
 from ctaod_platform.cluster.connection import Cluster
 from ctaod_platform.cluster.fresh_process import failure_in_fresh_process, failure_of
@@ -99,7 +99,7 @@ def _run_on_worker(config: dict[str, Any], store: Store, threads: int) -> None:
     if work.trials[0].device == "cuda":
         cause = failure_of(run, threads, report)
     else:
-        cause = failure_in_fresh_process(cloudpickle.dumps(run), threads, report)
+        cause = failure_in_fresh_process(run, threads, report)
     if cause:
         tune.report({"images": 0, "parted": "", "error": cause})
     if cause and torch.cuda.is_initialized():
