@@ -152,7 +152,7 @@ def run_without_ray(study, train=None):
     """Builds a study's stages in this process. `train` gives a recipe's detector, in place of training."""
     from ctaod_core.detectors.checkpoints import detector_bytes
     from ctaod_platform.stages.fitting import Fitting
-    from ctaod_platform.study import summarise
+    from ctaod_platform.summaries import SummaryWriter
 
     plan, store = study.plan, study.plan.store
     while family := study.search.take_family():
@@ -166,7 +166,8 @@ def run_without_ray(study, train=None):
             stage.build(store)
         for trial_id, result in run_family(family, plan.streams[family[0].stream], store).items():
             study.search.finish(trial_id, result)
-    return summarise(study)
+    summary, view = SummaryWriter(study).write_report()
+    return summary, view.markdown()
 
 
 def run_family(trials, stream, store):

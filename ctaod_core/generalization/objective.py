@@ -12,7 +12,7 @@ from ctaod_core.detectors.base import Detector
 from ctaod_core.settings import Settings
 from ctaod_core.training.settings import TrainingSettings
 
-Signals = dict[str, Tensor]  # scalars to plot over the training, and to average
+Signals = dict[str, Tensor]  # averaged over the training; the scalars are also plotted along it
 
 
 class Batch(NamedTuple):

@@ -1,6 +1,7 @@
 """A paired bootstrap over images for the difference in mAP between two sets of predictions."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,6 +42,11 @@ def gain_of(differences: NDArray[np.float64]) -> Gain:
     """From one method's `bootstrap_scores` less another's."""
     low, high = np.percentile(differences[1:], [2.5, 97.5])
     return Gain(float(differences[0]), float(low), float(high))
+
+
+def paired_gain_of(ours: Sequence[NDArray[np.float64]], theirs: Sequence[NDArray[np.float64]]) -> Gain:
+    """The mean over pairs of runs, each pair on the same images."""
+    return gain_of(np.mean(ours, 0) - np.mean(theirs, 0))
 
 
 def weighted_map(

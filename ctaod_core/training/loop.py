@@ -118,8 +118,8 @@ class Trainer:
         detector.load_state_dict(self._combination.exported(self.done))
         return detector
 
-    def mean_signals(self) -> dict[str, float]:
-        return {name: float(total) / self.done for name, total in self._signal_sums.items()}
+    def mean_signals(self) -> dict[str, Any]:
+        return {name: (total / self.done).tolist() for name, total in self._signal_sums.items()}
 
     def state_dict(self) -> dict[str, Any]:
         return {

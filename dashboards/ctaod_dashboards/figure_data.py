@@ -1,23 +1,25 @@
-"""The numbers behind the paper's Figures 3, 4 and 5, as tables for plotting."""
+"""The numbers behind the figures, unrounded and unthinned, for plotting them in other ways."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from ctaod_dashboards.tradeoff import Trial, setting_label
+from ctaod_dashboards.records import Records, Summary
+from ctaod_dashboards.tradeoff import Trial, setting_of
 
 _METRICS = ("mAP", "mAP_without_clean", "fps", "peak_memory_mb", "forward_steps", "backward_steps")
 _SIGNALS = ("image_loss", "gap_ratio", "rise_ratio")
 
 
-def figure_tables(
-    summary: Mapping[str, Any], steps_of: Callable[[str], pa.Table]
-) -> Iterator[tuple[str, pa.Table]]:
+def figure_tables(summary: Summary, records: Records) -> Iterator[tuple[str, pa.Table]]:
     """Each file's name and table. Every text cell starts with a letter, a digit or an underscore."""
     finished = [trial for trial in summary["trials"] if trial["status"] == "finished"]
     if not finished:
+        return
+    if summary["kind"] == "splits":
+        yield "scores.csv", _scores(finished)
         return
     varied = dict.fromkeys(name for trial in finished for name in trial["varied"])
     yield (
@@ -48,16 +50,21 @@ def figure_tables(
         ),
     )
     if skipping := [trial for trial in finished if trial["params"]["method"] == "align-skip"]:
-        yield "timeline.csv", pa.concat_tables(_timeline(trial, steps_of(trial["id"])) for trial in skipping)
+        yield "timeline.csv", pa.concat_tables(_timeline(trial, records.steps(trial)) for trial in skipping)
 
 
-def _about(trial: Trial) -> dict[str, Any]:
-    params = trial["params"]
-    return {
-        "stream": params["stream"],
-        "setting": setting_label(params["method"], trial["varied"]),
-        "seed": params["seed"],
-    }
+def _about(trial: Trial, place: str = "stream") -> dict[str, Any]:
+    return {place: trial["params"][place], "setting": setting_of(trial), "seed": trial["params"]["seed"]}
+
+
+def _scores(trials: Sequence[Trial]) -> pa.Table:
+    return pa.Table.from_pylist(
+        [
+            {**_about(trial, "split"), "metric": name, "value": float(value)}
+            for trial in trials
+            for name, value in trial["metrics"].items()
+        ]
+    )
 
 
 def _timeline(trial: Trial, steps: pa.Table) -> pa.Table:

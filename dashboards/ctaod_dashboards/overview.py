@@ -1,10 +1,15 @@
-"""The answers of several studies on one page, and whether training's and adapting's gains add up."""
+"""The answers of several studies side by side, and whether training's and adapting's gains add up."""
 
-from ctaod_dashboards.report import SELECTION_NOTES, SYNTHETIC_NOTE, recommendation, troubles_section
-from ctaod_dashboards.split_report import split_recommendations
-from ctaod_dashboards.stream_tables import Summary, gain_text
-from ctaod_dashboards.tables import literal, percent, table
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
+from ctaod_dashboards.answers import SYNTHETIC_NOTE
+from ctaod_dashboards.report import troubles_markdown
+from ctaod_dashboards.stream_tables import gain_text
+from ctaod_dashboards.tables import Section, Table, literal, percent
+from ctaod_dashboards.view import StudyView
+
+Chain = Sequence[Mapping[str, Any]]
 _CHAIN = (
     "Gains are points of mAP over the baseline's model without adaptation, with 95% paired bootstrap "
     "intervals over the images. The excess is the gain of both, less the two gains alone: at 0 they add up, "
@@ -12,34 +17,47 @@ _CHAIN = (
 )
 
 
-def render_overview(summary: Summary) -> str:
-    parts = [
-        f"# {summary['name']}",
-        SYNTHETIC_NOTE * summary["synthetic"],
-        *troubles_section(summary["trials"]),
+def answers_section(views: Sequence[StudyView]) -> Section:
+    rows = []
+    for view in views:
+        name = view.summary["name"]
+        rows += [[name, view.state, *[""] * 4]] * (not view.answers)
+        for answer in view.answers:
+            gain = next((value for fact, value in answer.facts.items() if fact.startswith("Gain")), "")
+            mean, *costs = (answer.facts.get(fact, "") for fact in ("mAP", "FPS", "Updates"))
+            rows.append([", ".join(filter(None, (name, answer.subject))), answer.setting, mean, gain, *costs])
+    about = "Each study's own streams and baseline, so compare the gains rather than the scores."
+    return Section("Recommended", about, [Table(["Study", "Setting", "mAP", "Gain", "FPS", "Updates"], rows)])
+
+
+def chain_sections(chain: Chain) -> Iterator[Section]:
+    gains = ("training", "adapting", "both", "excess")
+    rows = [
+        [
+            f"{each['row']} and {each['method']}, from {each['split']} to {each['stream']}",
+            percent(each["mAP"]),
+            *(gain_text(each[name]) for name in gains),
+        ]
+        for each in chain
     ]
-    for study in summary["studies"]:
-        parts += [f"## {study['name']}", f"Its report: {literal(study['report'])}"]
-        if "splits" in study:
-            parts.append(split_recommendations(study))
-        elif study.get("recommended"):
-            parts += [
-                recommendation(study["recommended"], study["job"]),
-                SELECTION_NOTES.get(study["selection"], ""),
-            ]
-    if summary["chain"]:
-        gains = ("training", "adapting", "both", "excess")
-        rows = [
-            [
-                f"{each['row']} and {each['method']}, from {each['split']} to {each['stream']}",
-                percent(each["mAP"]),
-                *(gain_text(each[name]) for name in gains),
-            ]
-            for each in summary["chain"]
-        ]
+    if rows:
+        yield Section(
+            "Do the two gains add up?", _CHAIN, [Table(["", "Neither", *map(str.capitalize, gains)], rows)]
+        )
+
+
+def render_overview(title: str, views: Sequence[StudyView], chain: Chain = ()) -> str:
+    trials = {trial["id"]: trial for view in views for trial in view.summary["trials"]}
+    parts = [
+        f"# {literal(title)}",
+        SYNTHETIC_NOTE * any(view.summary["synthetic"] for view in views),
+        *troubles_markdown(list(trials.values())),
+    ]
+    for view in views:
         parts += [
-            "### Do the two gains add up?",
-            _CHAIN,
-            table(["", "Neither", *map(str.capitalize, gains)], rows),
+            f"## {literal(view.summary['name'])}",
+            *(each.markdown() for each in view.answers),
+            view.state,
         ]
+    parts += [section.markdown() for section in chain_sections(chain)]
     return "\n\n".join(filter(None, parts)) + "\n"

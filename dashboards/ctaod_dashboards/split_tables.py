@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ctaod_dashboards.stream_tables import gain_text
-from ctaod_dashboards.tables import percent, table
+from ctaod_dashboards.tables import Table, percent
 from ctaod_dashboards.tradeoff import setting_label
 
 Split = Mapping[str, Any]
@@ -29,7 +29,7 @@ def _with_difference(row: Row, metric: str) -> str:
     return estimate_text(row["scores"].get(metric)) + (f" ({difference})" if difference else "")
 
 
-def map_table(split: Split) -> str:
+def map_table(split: Split) -> Table:
     targets = split["targets"] if len(split["targets"]) > 1 else []
     metrics = ["held_out_mAP", *(f"mAP/{name}" for name in targets), "mAP"]
     header = [
@@ -49,10 +49,10 @@ def map_table(split: Split) -> str:
         ]
         for row in split["rows"]
     ]
-    return table(header, rows)
+    return Table(header, rows)
 
 
-def target_tables(split: Split) -> Iterator[str]:
+def target_tables(split: Split) -> Iterator[Table]:
     """For each target, the miss rates and AP by size, with the difference from the baseline in brackets."""
     for target in split["targets"]:
         for title, columns in (("Miss rate", _SUBSETS), ("AP", _SIZES)):
@@ -60,10 +60,10 @@ def target_tables(split: Split) -> Iterator[str]:
                 [label_of(row), *(_with_difference(row, f"{name}/{target}") for name in columns)]
                 for row in split["rows"]
             ]
-            yield table([f"{title} on {target}", *columns.values()], rows)
+            yield Table([f"{title} on {target}", *columns.values()], rows)
 
 
-def costs_table(rows: Sequence[Row]) -> str:
+def costs_table(rows: Sequence[Row]) -> Table:
     def cells(scores: Mapping[str, Any]) -> list[str]:
         mean = {name: estimate["mean"] for name, estimate in scores.items()}
         training = (
@@ -84,10 +84,10 @@ def costs_table(rows: Sequence[Row]) -> str:
         "Weight spread",
         "Decorrelation cut",
     ]
-    return table(header, [[label_of(row), *cells(row["scores"])] for row in rows])
+    return Table(header, [[label_of(row), *cells(row["scores"])] for row in rows])
 
 
-def candidates_table(split: Split) -> str | None:
+def candidates_table(split: Split) -> Table:
     rows = [
         [
             setting_label(row["name"], each["varied"]),
@@ -96,10 +96,10 @@ def candidates_table(split: Split) -> str | None:
         for row in split["rows"]
         for each in row["candidates"]
     ]
-    return table(["Every setting", "Held-out mAP", "Target mAP", "Miss rate, all"], rows) if rows else None
+    return Table(["Every setting", "Held-out mAP", "Target mAP", "Miss rate, all"], rows)
 
 
-def splits_table(splits: Sequence[Split], overall: Sequence[Row]) -> str:
+def splits_table(splits: Sequence[Split], overall: Sequence[Row]) -> Table:
     """The paper's Table 1: a column for each split."""
     rows = [
         [
@@ -114,4 +114,4 @@ def splits_table(splits: Sequence[Split], overall: Sequence[Row]) -> str:
         ]
         for each in overall
     ]
-    return table(["mAP", *(split["name"] for split in splits), "Mean"], rows)
+    return Table(["mAP", *(split["name"] for split in splits), "Mean"], rows)

@@ -5,10 +5,10 @@ from statistics import fmean
 from typing import Any
 
 from ctaod_dashboards.published import published
-from ctaod_dashboards.tables import percent, table
+from ctaod_dashboards.records import Summary, trials_by_id
+from ctaod_dashboards.tables import Table, percent
 from ctaod_dashboards.tradeoff import Setting, Trial, setting_label
 
-Summary = Mapping[str, Any]
 _METRICS = {"coco": "COCO mAP", "voc": "VOC AP50"}
 COST_HEADER = ["Updates", "FPS", "Peak MB"]
 
@@ -50,7 +50,7 @@ def gain_text(gain: Mapping[str, float] | None) -> str:
 
 def domains_table(
     stream: Mapping[str, Any], settings: Mapping[str, Setting], gains: Mapping[str, Any] | None = None
-) -> str:
+) -> Table:
     """Updates are over batches. `gains` adds each setting's gain over Direct-Test, and its forward passes."""
     columns = stream["domains"].split(",")
     first = next(iter(settings.values())).trials[0]
@@ -74,7 +74,7 @@ def domains_table(
                 *shifted,
             ]
             rows.append(cells + [""] * (len(header) - len(cells)))
-    return table(header, rows)
+    return Table(header, rows)
 
 
 def row_label(row: Mapping[str, Any], stream: str) -> str:
@@ -82,13 +82,13 @@ def row_label(row: Mapping[str, Any], stream: str) -> str:
 
 
 def row_setting(row: Mapping[str, Any], stream: str, summary: Summary) -> Setting:
-    trials = [trial for trial in summary["trials"] if trial["id"] in row["streams"][stream]["trials"]]
+    trials = trials_by_id(summary, row["streams"][stream]["trials"])
     return Setting(trials[0]["params"]["method"], trials[0]["varied"], trials)
 
 
 def ablation_table(
     rows: Sequence[Mapping[str, Any]], stream: Mapping[str, Any], summary: Summary, direct: Setting | None
-) -> str:
+) -> Table:
     """One stream's means, beside what each row trains."""
     lines = [("direct", direct, None)] if direct else []
     lines += [
@@ -119,4 +119,4 @@ def ablation_table(
             }
         )
     header = [name for name in cells[0] if any(line[name] for line in cells)] if cells else []
-    return table(header, [[line[name] for name in header] for line in cells]) if cells else "No results."
+    return Table(header, [[line[name] for name in header] for line in cells])

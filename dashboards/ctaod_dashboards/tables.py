@@ -1,8 +1,8 @@
-"""Markdown tables, aligned so that they read well in a terminal too."""
+"""Tables, and their Markdown, which is aligned so that it reads well in a terminal too."""
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 
 def percent(fraction: float | None, decimals: int = 1) -> str:
@@ -32,7 +32,36 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     return "\n".join(line(cells) for cells in (header, rule, *rows))
 
 
-def domain_table(domains: Sequence[Mapping[str, Any]]) -> str:
+class Table(NamedTuple):
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    title: str = ""
+
+    def markdown(self) -> str:
+        return f"### {literal(self.title)}\n\n" * bool(self.title) + table(self.header, self.rows)
+
+
+class Section(NamedTuple):
+    """All its words are plain text."""
+
+    title: str
+    about: str
+    tables: Sequence[Table]
+    notes: Sequence[str] = ()
+    is_validation: bool = False
+
+    def markdown(self) -> str:
+        about = "\n".join(map(literal, self.about.splitlines()))
+        parts = [
+            f"## {literal(self.title)}",
+            about,
+            *map(Table.markdown, self.tables),
+            *map(literal, self.notes),
+        ]
+        return "\n\n".join(filter(None, parts))
+
+
+def domain_table(domains: Sequence[Mapping[str, Any]]) -> Table:
     """One run, a row per domain."""
     per_class = sorted({key for domain in domains for key in domain if key.startswith("AP50/")})
     scores = ["mAP", "AP50", *(per_class if len(per_class) <= 4 else [])]
@@ -45,4 +74,4 @@ def domain_table(domains: Sequence[Mapping[str, Any]]) -> str:
         ]
         for domain in domains
     ]
-    return table(["Domain", "Images", *scores, "Updates"], rows)
+    return Table(["Domain", "Images", *scores, "Updates"], rows)

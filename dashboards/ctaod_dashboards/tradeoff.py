@@ -31,11 +31,18 @@ def setting_label(method: str, varied: Mapping[str, Any]) -> str:
     return " ".join([method, *values])
 
 
+def setting_of(trial: Trial) -> str:
+    return setting_label(trial["params"].get("method") or trial["params"]["objective"], trial["varied"])
+
+
+def place_of(trial: Trial) -> str:
+    """Its stream or its split."""
+    return str(trial["params"].get("stream") or trial["params"]["split"])
+
+
 def trial_label(trial: Trial) -> str:
-    params = trial["params"]
-    what, where = ("method", "stream") if "stream" in params else ("objective", "split")
-    label = f"{setting_label(params[what], trial['varied'])} on {params[where]}"
-    return f"{label}, seed {params['seed']}" if params["seed"] else label
+    label, seed = f"{setting_of(trial)} on {place_of(trial)}", trial["params"]["seed"]
+    return f"{label}, seed {seed}" if seed else label
 
 
 def group_settings(trials: Sequence[Trial]) -> list[Setting]:

@@ -120,6 +120,21 @@ def _parser() -> argparse.ArgumentParser:
         help="detectors, methods, objectives, formats, streams, splits, class-maps, backbones, "
         "corruptions or jobs",
     )
+    report = commands.add_parser(
+        "report", parents=[store, as_json], help="write a study's HTML report, also while it runs"
+    )
+    which = report.add_mutually_exclusive_group()
+    which.add_argument(
+        "studies", nargs="*", default=[], metavar="STUDY", help="names or ids (default: the latest)"
+    )
+    which.add_argument("--all", action="store_true", help="every study in the store")
+    report.add_argument(
+        "--min-fps", type=float, metavar="N", help="recommend the best setting that is this fast"
+    )
+    report.add_argument(
+        "--max-updates", metavar="P", help="the best that updates on at most this share: 10%% or 0.1"
+    )
+    report.add_argument("--output", metavar="FILE.html", help="default: in the store")
     commands.add_parser("ui", parents=[store], help="serve MLflow on loopback").add_argument(
         "--port", type=int, default=5000
     )

@@ -17,5 +17,9 @@ def package_folders() -> list[Path]:
 def code_version() -> str:
     """A hash of the source that this process imports."""
     return content_key(
-        [file_digest(file) for folder in package_folders() for file in sorted(folder.rglob("*.py"))]
+        [
+            file_digest(file)
+            for folder in package_folders()
+            for file in sorted([*folder.rglob("*.py"), *folder.glob("assets/*")])
+        ]
     )

@@ -7,6 +7,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from ctaod_core.errors import InputError
+from ctaod_dashboards.tables import percent
 from ctaod_platform.console import note
 from ctaod_platform.gains import gain_over_direct
 from ctaod_platform.plan import Plan, study_key
@@ -83,6 +84,7 @@ class Comparison:
             expected_streams=[trial.stream for trial in (known | open_ended).values()],
             conclude=lambda search: {**self._summary(search), **conclude(self, search)},
             validation=selection.validation,
+            selection=selection.rule,
         )
 
     def best_row(self, search: Search, tolerance: float) -> Summary | None:
@@ -104,7 +106,8 @@ class Comparison:
             for name, value in trials[best][0].varied.items()
             if all(trial.varied[name] == value for trial in trials[best])
         }
-        return {"varied": common, **self._outcome(trials[best], search), "tolerance": tolerance}
+        reason = f"It trains least of the rows within {percent(tolerance)} points of their best."
+        return {"varied": common, **self._outcome(trials[best], search), "reason": reason}
 
     def _possible(self, row: Row, streams: Iterable[str]) -> list[str]:
         return [name for name in streams if name not in self._refusals[row]]
@@ -161,7 +164,7 @@ class Comparison:
             rows.append(
                 {"table": row.table, "name": row.name, "streams": cells, "refused": self._refusals[row]}
             )
-        return {"rows": rows, "selection": self._selection.rule}
+        return {"rows": rows}
 
 
 def _mean(trials: Iterable[Trial], metric: str, search: Search) -> float:

@@ -85,6 +85,9 @@ class Plan(Stages):
     def describe(self, stream: str) -> dict[str, Any]:
         return {**super().describe(stream), "backbone": self.setups[stream].model.backbone}
 
+    def sources_of(self, stream: str) -> tuple[DatasetSpec, ...]:
+        return self.setups[stream].sources
+
     def require_labels(self) -> None:
         """For studies that compare scores."""
         for stream in self.streams.values():

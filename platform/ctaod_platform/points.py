@@ -9,7 +9,8 @@ import optuna
 
 from ctaod_platform.search import Search
 from ctaod_platform.spaces import Point, Range, Space, grid
-from ctaod_platform.stages.trials import Result, Trial, status_of
+from ctaod_platform.stages.trial_files import Result, status_of
+from ctaod_platform.stages.trials import Trial
 from ctaod_platform.store import Store
 
 _ASKS_PER_POINT = 20  # a small space runs out of new points

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from ctaod_platform.stages.trials import Result, Trial, status_of, stored_result
+from ctaod_platform.stages.trial_files import Result, status_of
+from ctaod_platform.stages.trials import Trial, stored_result
 from ctaod_platform.store import Store
 
 # A round is asked for only when all earlier trials have results, so it may depend on them.
@@ -63,13 +64,13 @@ class Search:
         self.on_result(self.trials[trial_id])
 
     def row(self, trial: Trial) -> dict[str, Any]:
-        """A trial that has a result, as summaries list it."""
-        result = self.results[trial.id]
+        """A trial as summaries list it."""
+        result = self.results.get(trial.id, {})
         about = {
             "id": trial.id,
             "params": trial.params(),
             "varied": trial.varied,
-            "status": status_of(result),
+            "status": status_of(result) if result else "planned",
         }
         return {"metrics": {}, **result, **about, "cached": trial.id in self.cached}
 

@@ -10,7 +10,6 @@ from statistics import fmean
 from typing import Any
 
 from ctaod_core.metrics.intervals import over_seeds
-from ctaod_dashboards.split_report import render_split_report, split_figures, split_headline
 from ctaod_platform.gains import paired_gain
 from ctaod_platform.points import Points
 from ctaod_platform.search import Search
@@ -20,10 +19,9 @@ from ctaod_platform.split_specs import SplitSpec
 from ctaod_platform.split_study_specs import RowSpec
 from ctaod_platform.stages import stage_key
 from ctaod_platform.stages.split_trials import SplitTrial
-from ctaod_platform.study import Presentation, Study, Summary
+from ctaod_platform.study import Study, Summary
 
 _POINTS_A_ROUND = 4  # a sampler proposes so many for each split, whose models then train side by side
-_PRESENTATION = Presentation(render_split_report, split_figures, split_headline)
 
 
 class SplitComparison:
@@ -79,7 +77,8 @@ class SplitComparison:
             known_trials=list(known.values()),
             expected_streams=expected,
             conclude=self._conclusion,
-            presentation=_PRESENTATION,
+            selection=self.plan.spec.validation,
+            kind="splits",
         )
 
     def chosen(self, split: SplitSpec, row: RowSpec, search: Search) -> Point | None:
@@ -135,7 +134,7 @@ class SplitComparison:
             {"name": name, **_estimates(own, [] if own is baseline else baseline)}
             for name, own in means.items()
         ]
-        return {"splits": splits, "overall": overall, "selection": self.plan.spec.validation}
+        return {"splits": splits, "overall": overall}
 
     def _split_summary(self, split: SplitSpec, search: Search) -> Summary:
         choices = {row.name: self.chosen(split, row, search) for row in self.rows}

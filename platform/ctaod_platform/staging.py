@@ -3,7 +3,7 @@
 from typing import Any
 
 from ctaod_core.runtime import DeviceName
-from ctaod_platform.specs import JobSpec, Recipe
+from ctaod_platform.specs import DatasetSpec, JobSpec, Recipe
 from ctaod_platform.stages.datasets import Datasets
 from ctaod_platform.stages.models import SourceModel, Training, plan_training
 from ctaod_platform.stages.shards import Shard
@@ -36,6 +36,10 @@ class Stages:
 
     def describe(self, stream: str) -> dict[str, Any]:
         return {"name": stream, **self.streams[stream].description()}
+
+    def sources_of(self, stream: str) -> tuple[DatasetSpec, ...]:
+        """Of its trials' source statistics."""
+        return ()
 
     def checked_training(self, recipe: Recipe) -> Training:
         if (text := recipe.model_dump_json()) not in self._checked:

@@ -70,6 +70,10 @@ class Store:
     def exists(self, name: str) -> bool:
         return bool(self.filesystem.get_file_info(self.path(name)).type != pyarrow.fs.FileType.NotFound)
 
+    def names_in(self, folder: str) -> list[str]:
+        selector = pyarrow.fs.FileSelector(self.path(folder), allow_not_found=True)
+        return sorted(entry.base_name for entry in self.filesystem.get_file_info(selector))
+
     def read(self, name: str) -> bytes:
         with self.filesystem.open_input_file(self.path(name)) as file:
             return bytes(file.read())

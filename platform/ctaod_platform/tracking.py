@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import logging
 import os
 import re
-import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -13,15 +14,18 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ctaod_core.errors import InputError
 from ctaod_dashboards.tradeoff import trial_label
 from ctaod_platform.console import note
+from ctaod_platform.records import study_file
 from ctaod_platform.store import Store, data_directory
 
 if TYPE_CHECKING:  # `ctaod ui` should not wait for PyTorch
+    from mlflow import MlflowClient
+
     from ctaod_platform.stages.models import Curves
 
 _RUN_STATUS = {"finished": "FINISHED", "pruned": "KILLED", "failed": "FAILED"}
+_LONGEST_DESCRIPTION = 4800  # servers refuse longer tags
 _QUIET_MLFLOW = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_MODEL_CATALOG_URI": "",
@@ -35,35 +39,22 @@ _QUIET_MLFLOW = {
 _LOGGING = ThreadPoolExecutor(1)
 
 
-def _quieten_mlflow() -> None:
-    for name, value in _QUIET_MLFLOW.items():
-        os.environ.setdefault(name, value)
-
-
-def _local_folder(store: Store) -> Path:
+def local_folder(store: Store) -> Path:
     return Path(store.root) if store.is_local else data_directory()
 
 
 def tracking_uri(store: Store) -> str:
-    return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{_local_folder(store) / 'mlflow.db'}"
+    return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{local_folder(store) / 'mlflow.db'}"
 
 
-def serve_ui(store: Store, port: int) -> None:
-    """Becomes the MLflow server, on loopback."""
-    uri = tracking_uri(store)
-    if uri.startswith(("http://", "https://")):
-        note(f"Runs go to the MLflow server in MLFLOW_TRACKING_URI; open {re.sub(r'//.*@', '//', uri)}")
-        return
-    if "MLFLOW_TRACKING_URI" not in os.environ and not (_local_folder(store) / "mlflow.db").exists():
-        raise InputError(
-            f"{store.uri()}: no job has run in this store yet; run one, or name another with --store"
-        )
-    _quieten_mlflow()
-    os.environ["MLFLOW_BACKEND_STORE_URI"] = uri  # not an argument, since it may hold a password
-    note(f"Open http://127.0.0.1:{port}; Ctrl-C stops the server")
-    options = ["--host", "127.0.0.1", "--port", str(port), "--workers", "1", "--no-serve-artifacts"]
-    artifacts = ["--default-artifact-root", (_local_folder(store) / "mlflow-artifacts").as_uri()]
-    os.execv(sys.executable, [sys.executable, "-m", "mlflow", "server", *options, *artifacts])
+def mlflow_client(store: Store) -> MlflowClient:
+    """It also quietens the MLflow of any process that this one starts."""
+    for name, value in _QUIET_MLFLOW.items():
+        os.environ.setdefault(name, value)
+    from mlflow import MlflowClient
+
+    logging.getLogger("mlflow").setLevel(logging.ERROR)
+    return MlflowClient(tracking_uri(store))
 
 
 class Tracker(AbstractContextManager["Tracker"]):
@@ -81,12 +72,12 @@ class Tracker(AbstractContextManager["Tracker"]):
         self._submit(self._open, name, study_id, params)
 
     def log_trial(
-        self, row: Mapping[str, Any], curves: Callable[[], Curves], tags: Mapping[str, str]
+        self, row: Mapping[str, Any], curves: Callable[[], Curves], stream: Mapping[str, str], digest: str
     ) -> None:
-        """`row` is an entry of a study's `trials`."""
+        """`row` is an entry of a study's `trials`. `stream` and `digest` are of its data."""
         if row["status"] == "failed":
             self._status = "FAILED"
-        self._submit(self._log_trial, row, curves, tags)
+        self._submit(self._log_trial, row, curves, stream, digest)
 
     def log_warnings(self, trial_id: str, warnings: list[str]) -> None:
         if warnings:
@@ -97,11 +88,15 @@ class Tracker(AbstractContextManager["Tracker"]):
     def log_training(self, curves: Curves) -> None:
         self._submit(self._log_training, curves)
 
-    def log_outcome(self, report: str, metrics: Mapping[str, float], tags: Mapping[str, str]) -> None:
-        self._submit(
-            lambda: self._log(self._parent, {}, [(name, value, 0) for name, value in metrics.items()], tags)
-        )
-        self._submit(lambda: self._client.log_text(self._parent, report, "report.md"))
+    def log_outcome(
+        self,
+        summary: Mapping[str, Any],
+        description: str,
+        metrics: Mapping[str, float],
+        tags: Mapping[str, str],
+    ) -> None:
+        """With the study's files. `description` is Markdown."""
+        self._submit(self._log_outcome, summary, description, metrics, tags)
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
         status = self._status if kind is None else "FAILED" if issubclass(kind, Exception) else "KILLED"
@@ -121,15 +116,11 @@ class Tracker(AbstractContextManager["Tracker"]):
         _LOGGING.submit(guarded)
 
     def _open(self, name: str, study_id: str, params: Mapping[str, Any]) -> None:
-        _quieten_mlflow()
-        from mlflow import MlflowClient
-
-        logging.getLogger("mlflow").setLevel(logging.ERROR)
         uri, artifacts = tracking_uri(self._store), None
         if uri.startswith("sqlite:"):  # else MLflow would put artifacts in the working folder
-            (folder := _local_folder(self._store) / "mlflow-artifacts").mkdir(parents=True, exist_ok=True)
+            (folder := local_folder(self._store) / "mlflow-artifacts").mkdir(parents=True, exist_ok=True)
             artifacts = folder.as_uri()
-        self._client = client = MlflowClient(uri)
+        self._client = client = mlflow_client(self._store)
         experiment = client.get_experiment_by_name(name)
         if experiment is None:
             kind = {"mlflow.experimentKind": "custom_model_development"}  # opens on the table of runs
@@ -146,10 +137,11 @@ class Tracker(AbstractContextManager["Tracker"]):
         self._children = {trial: run.info for trial, run in runs.items() if trial}
         if None in runs:
             self._parent, self._earlier_metrics = runs[None].info.run_id, set(runs[None].data.metrics)
+            self._earlier_report = runs[None].data.tags.get("ctaod.report")
             client.update_run(self._parent, "RUNNING")
         else:
             self._parent = client.create_run(self._experiment, tags=self._tags, run_name=name).info.run_id
-            self._earlier_metrics = set()
+            self._earlier_metrics, self._earlier_report = set(), None
             self._log(self._parent, params, [], {})
 
     def _runs(self, condition: str) -> Iterator[Any]:
@@ -161,13 +153,16 @@ class Tracker(AbstractContextManager["Tracker"]):
                 return
 
     def _log_trial(
-        self, row: Mapping[str, Any], curves: Callable[[], Curves], tags: Mapping[str, str]
+        self, row: Mapping[str, Any], curves: Callable[[], Curves], stream: Mapping[str, str], digest: str
     ) -> None:
+        from mlflow.entities import Dataset, DatasetInput, InputTag
+
         if earlier := self._children.get(row["id"]):
             if earlier.status == _RUN_STATUS[row["status"]] != "FAILED":
                 return
             self._client.delete_run(earlier.run_id)
         params, name = row["params"], trial_label(row)
+        tags = {key: value for key, value in stream.items() if key != "name"}
         own = {"mlflow.parentRunId": self._parent, "ctaod.trial": row["id"], **tags, **row.get("run", {})}
         finished = row["status"] == "finished"
         own |= {key: row[key] for key in ("status", "error", "pruned") if key in row}
@@ -178,7 +173,27 @@ class Tracker(AbstractContextManager["Tracker"]):
         run = self._children[row["id"]].run_id
         points = [(metric, value, 0) for metric, value in row["metrics"].items()]
         self._log(run, params, points + (curves() if finished else []), {})
+        data = Dataset(stream["name"], digest, "local", json.dumps({"uri": stream["dataset"]}))
+        self._client.log_inputs(run, [DatasetInput(data, [InputTag("mlflow.data.context", stream["role"])])])
         self._client.set_terminated(run, _RUN_STATUS[row["status"]])
+
+    def _log_outcome(
+        self,
+        summary: Mapping[str, Any],
+        description: str,
+        metrics: Mapping[str, float],
+        tags: Mapping[str, str],
+    ) -> None:
+        if summary["digest"] == self._earlier_report:
+            return
+        with tempfile.TemporaryDirectory() as folder:
+            for name in summary["files"]:
+                (path := Path(folder, name)).parent.mkdir(exist_ok=True)
+                path.write_bytes(self._store.read(study_file(summary["id"], name)))
+            self._client.log_artifacts(self._parent, folder)
+        text = f"{description[:_LONGEST_DESCRIPTION]}\n\nThe whole report is `report.html`, under Artifacts."
+        own = {**tags, "mlflow.note.content": text, "ctaod.report": summary["digest"]}
+        self._log(self._parent, {}, [(name, value, 0) for name, value in metrics.items()], own)
 
     def _log_training(self, curves: Curves) -> None:
         self._log(self._parent, {}, [point for point in curves if point[0] not in self._earlier_metrics], {})

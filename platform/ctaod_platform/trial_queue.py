@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 
 from ctaod_platform.console import note
 from ctaod_platform.stages.streams import Stream
-from ctaod_platform.stages.trials import Result, Trial
+from ctaod_platform.stages.trial_files import Result
+from ctaod_platform.stages.trials import Trial
 from ctaod_platform.study import Study
 
 

@@ -15,7 +15,7 @@ from ctaod_platform.commands.run import study_config
 from ctaod_platform.config import read_config
 from ctaod_platform.jobs import JOBS
 from ctaod_platform.lease import lease
-from ctaod_platform.stages.trials import result_file
+from ctaod_platform.stages.trial_files import result_file
 from ctaod_platform.store import Store
 from support import ROOT, planned, scenes
 

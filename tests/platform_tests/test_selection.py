@@ -5,7 +5,7 @@ import pytest
 from ctaod_core.detectors.checkpoints import detector_bytes
 from ctaod_core.errors import InputError
 from ctaod_platform.config import read_config
-from ctaod_platform.stages.trials import result_file
+from ctaod_platform.stages.trial_files import result_file
 from support import planned, run_without_ray, tiny_detector
 
 RUINOUS = "search={lr: [1e-4, 1e9]}", "method={tau1: 0, clip_norm: null}", "evenly_skip=[]"

@@ -10,7 +10,7 @@ from ctaod_core.adaptation import loop
 from ctaod_core.adaptation.methods.align import Align
 from ctaod_core.data.streams import Segment
 from ctaod_platform.stages.sharing import run_together
-from ctaod_platform.stages.trials import read_predictions, steps_file
+from ctaod_platform.stages.trial_files import read_predictions, steps_file
 from ctaod_platform.store import Store
 from support import method_for, planned, run_family, scenes
 

@@ -10,7 +10,7 @@ import miniatures
 from ctaod_core.data.splits import NAMED_SPLITS
 from ctaod_core.metrics.miss_rate import miss_rate_summary
 from ctaod_platform.commands.run import study_config
-from ctaod_platform.stages.trials import read_predictions
+from ctaod_platform.stages.trial_files import read_predictions
 from support import ROOT, TINY_MODEL, TINY_TRAINING, planned, run_without_ray
 
 CONFIGS = ROOT / "jobs/configs"

@@ -7,7 +7,7 @@ import paper_datasets
 from ctaod_core.adaptation.methods import METHODS
 from ctaod_core.data.protocols import NAMED_STREAMS
 from ctaod_core.errors import InputError
-from ctaod_platform.stages.trials import read_predictions
+from ctaod_platform.stages.trial_files import read_predictions
 from support import planned, run_without_ray
 
 DATASETS = {"coco": "coco", "shift": "shift", "kitti": "kitti", "cityscapes": "cityscapes", "acdc": "acdc"}

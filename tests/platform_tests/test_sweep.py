@@ -4,13 +4,12 @@ import json
 import shutil
 import subprocess
 import sys
-import time
-import urllib.request
 from pathlib import Path
 
 import pytest
 from mlflow import MlflowClient
 
+from ctaod_dashboards.tradeoff import trial_label
 from ctaod_platform.cli import main
 from support import ROOT, free_port, quiet_environment, run, run_job
 
@@ -61,6 +60,7 @@ def test_every_setting_runs_on_every_stream(result):
     }
     assert len(updates) == len({trial["id"] for trial in result["trials"]}) == 10
     noisy = {key[1:]: steps for key, steps in updates.items() if key[0] == "noisy"}
+    assert any(trial["shared_steps"] for trial in result["trials"])
     assert 0 < noisy.pop(("align-skip", 0.2)) < 12
     assert noisy == {
         ("direct", None): 0,
@@ -68,7 +68,7 @@ def test_every_setting_runs_on_every_stream(result):
         ("evenly-skip", None): 4,
         ("align-skip", "inf"): 0,
     }
-    report = Path(result["report"]).read_text()
+    report = Path(result["report"]).with_suffix(".md").read_text()
     assert (
         "Pareto front" in report
         and f"tau2={result['recommended']['tau2']}" in report.partition("Recommended")[2]
@@ -109,11 +109,14 @@ def test_mlflow_has_a_parent_and_a_complete_child_per_trial(result, folder):
     (parent,) = [run for run in runs if "mlflow.parentRunId" not in run.data.tags]
     children = {run.data.tags["ctaod.trial"]: run for run in runs if run is not parent}
     assert {run.info.status for run in runs} == {"FINISHED"}
-    assert [artifact.path for artifact in client.list_artifacts(parent.info.run_id)] == ["report.md"]
+    artifacts = {artifact.path for artifact in client.list_artifacts(parent.info.run_id)}
+    assert artifacts == {"report.html", "report.md", "optuna.log", "figures", "tables"}
+    assert f"tau1={result['recommended']['tau1']}" in parent.data.tags["mlflow.note.content"]
     assert len(children) == len(runs) - 1 == len(result["trials"])
     for trial in result["trials"]:
         child = children[trial["id"]]
         assert child.data.tags["mlflow.parentRunId"] == parent.info.run_id
+        assert [each.dataset.name for each in child.inputs.dataset_inputs] == [trial["params"]["stream"]]
         assert child.data.params == {name: str(value) for name, value in trial["params"].items()}
         assert {name: child.data.metrics[name] for name in trial["metrics"]} == trial["metrics"]
         assert child.data.metrics["stream/updates"] == trial["metrics"]["backward_steps"]
@@ -177,20 +180,23 @@ def test_rounds_wait_for_each_other_and_a_pruned_trial_is_recorded_as_pruned(wor
     assert "NaN" in run.data.tags["warning"] and run.data.tags["role"] == "validation"
 
 
-def test_the_ui_serves_the_runs(result, folder):
+def test_the_link_that_ui_prints_opens_the_comparison(result, folder, tab):
     port = free_port()
     command = [sys.executable, "-m", "ctaod_platform", "ui", "--store", folder / "store", "--port", str(port)]
-    with subprocess.Popen(command, env=quiet_environment(folder / "home"), cwd=folder) as server:
+    environment = quiet_environment(folder / "home")
+    with subprocess.Popen(command, env=environment, cwd=folder, stderr=subprocess.PIPE, text=True) as server:
         try:
-            for _ in range(120):
-                try:
-                    url = f"http://127.0.0.1:{port}/api/2.0/mlflow/experiments/get-by-name?experiment_name=sweep"
-                    assert json.load(urllib.request.urlopen(url))["experiment"]["name"] == "sweep"
-                    break
-                except OSError:
-                    time.sleep(0.5)
-            else:
-                pytest.fail("the server did not answer")
+            link = next(line.strip() for line in server.stderr if "/#/experiments/" in line)
+            next(line for line in server.stderr if "startup complete" in line)
+            page = tab(link, allowed=f"http://127.0.0.1:{port}/", width=1900)
+            page.get_by_text("10 matching runs").wait_for(timeout=60_000)
+            names = page.locator(".ag-row [col-id*='Run Name'], .ag-row [col-id*='runName']")
+            names.nth(9).wait_for()
+            assert {name.strip() for name in names.all_inner_texts()} == set(
+                map(trial_label, result["trials"])
+            )
+            headers = page.locator(".ag-header-cell").all_inner_texts()
+            assert {"mAP", "fps", "peak_memory_mb", "tau1", "stream"} <= {each.strip() for each in headers}
         finally:
             server.terminate()
 

@@ -20,6 +20,10 @@ from ctaod_core.training.settings import TrainingSettings
 
 _STARTS = seeded.salt("k-means")
 _BOX = 4
+_BINS, _BIN_WIDTH = 20, 0.2
+WEIGHT_EDGES = [
+    round(n * _BIN_WIDTH, 1) for n in range(_BINS + 1)
+]  # the last bin holds all larger weights too
 
 
 class RaptSettings(DecorrelationSettings):
@@ -78,7 +82,12 @@ class Rapt(Objective):
         noise = seeded.uniform(seeds + _STARTS, group * slots)
         members = k_means(points, valid, noise, settings.clusters, settings.kmeans_steps)
         learnt = learn_weights(blocks[1], members, seeds, settings)
-        return learnt.values.view(-1, slots)[own], weight_signals(learnt.values, valid, learnt)
+        bins = (learnt.values / _BIN_WIDTH).floor().clamp(max=_BINS - 1)[..., None]
+        counts = ((bins == torch.arange(_BINS, device=bins.device)) & valid[..., None]).sum((0, 1))
+        signals = weight_signals(learnt.values, valid, learnt) | {
+            "weight_shares": counts / valid.sum().clamp(min=1)
+        }
+        return learnt.values.view(-1, slots)[own], signals
 
 
 def visibility(regions: TrainingRegions, targets: Targets, side: int) -> Tensor:

@@ -32,10 +32,14 @@ class StudyJob(Job):
     def plan(self, spec: Any, store: "Store", device: "DeviceName") -> "Study": ...
 
     def run(self, spec: Any, store: "Store", cluster: "Cluster", *, dry: bool) -> tuple["Summary", str]:
-        from ctaod_platform.study import describe_study, run_studies
+        from ctaod_platform.running import run_studies
+        from ctaod_platform.study import describe_study
 
         study = self.plan(spec, store, cluster.device)
-        return describe_study(study, cluster) if dry else run_studies([study], cluster)[0]
+        if dry:
+            return describe_study(study, cluster)
+        ((summary, view),) = run_studies([study], cluster)
+        return summary, view.markdown()
 
 
 JOBS: Registry[type[Job]] = Registry("job", __name__)

@@ -11,7 +11,7 @@ from ctaod_platform.comparison import Comparison, Row
 from ctaod_platform.jobs import JOBS, StudyJob
 from ctaod_platform.plan import Plan
 from ctaod_platform.spaces import Grid, checked_space
-from ctaod_platform.specs import Name, RunSettings
+from ctaod_platform.specs import Name, RunSettings, require_distinct
 from ctaod_platform.store import Store
 from ctaod_platform.study import Study
 from ctaod_platform.study_specs import SelectingSpec
@@ -50,9 +50,7 @@ class BenchmarkSpec(SelectingSpec):
 
     @model_validator(mode="after")
     def _distinct(self) -> Self:
-        names = [each.name or each.method for each in self.methods or ()]
-        for name in {name for name in names if names.count(name) > 1}:
-            raise ValueError(f"methods: two are named '{name}'; give each its own `name`")
+        require_distinct("methods", (each.name or each.method for each in self.methods or ()))
         return self
 
 

@@ -8,6 +8,7 @@ from pydantic import model_validator
 
 from ctaod_core.settings import Settings
 from ctaod_dashboards.overview import render_overview
+from ctaod_dashboards.page import render_page
 from ctaod_platform.chaining import Chain, ChainSpec
 from ctaod_platform.cluster.connection import Cluster
 from ctaod_platform.console import note
@@ -15,11 +16,14 @@ from ctaod_platform.jobs import JOBS, Job
 from ctaod_platform.jobs.sweep_adaptor import SweepAdaptor, SweepAdaptorSpec
 from ctaod_platform.jobs.sweep_rapt import SweepRapt, SweepRaptSpec, rapt_comparison
 from ctaod_platform.jobs.sweep_skip import SweepSkip, SweepSkipSpec
+from ctaod_platform.records import study_file
+from ctaod_platform.running import run_studies
 from ctaod_platform.spaces import grid
 from ctaod_platform.specs import JobSpec
 from ctaod_platform.stages import stage_key
 from ctaod_platform.store import Store
-from ctaod_platform.study import Summary, describe_study, run_studies
+from ctaod_platform.study import Summary, describe_study
+from ctaod_platform.summaries import note_start
 
 
 class Sweeps(Settings):
@@ -99,14 +103,17 @@ class SweepAll(Job):
             if chain.study:
                 results += run_studies([chain.study], cluster)
                 gains = list(chain.gains(results[-1][0]))
-        summary = _joined(spec, [own for own, _ in results]) | {"chain": gains}
-        folder = f"studies/{stage_key('study', 'sweep_all', spec.name, [own['id'] for own, _ in results])}"
-        summary["report"] = store.uri(f"{folder}/report.md")
-        report = render_overview(summary)
-        store.write_json(f"{folder}/summary.json", summary)
-        store.write(f"{folder}/report.md", report.encode())
-        note(f"Overview: {summary['report']}\n")
-        return summary, report
+        summaries, views = zip(*results, strict=True)
+        parts = [own["id"] for own in summaries]
+        key = stage_key("study", "sweep_all", spec.name, parts)
+        store.write(report := study_file(key, "report.html"), render_page(spec.name, views, gains).encode())
+        store.write_json(
+            study_file(key, "summary.json"), {"id": key, "parts": parts, "chain": gains, "trials": []}
+        )
+        note_start(store, key, spec.name, "sweep_all")
+        note(f"Overview: {store.uri(report)}\n")
+        summary = _joined(spec, list(summaries)) | {"chain": gains, "report": store.uri(report)}
+        return summary, render_overview(spec.name, views, gains)
 
 
 def _joined(spec: SweepAllSpec, summaries: list[Summary]) -> Summary:

@@ -9,6 +9,7 @@ from pydantic import Field, PositiveInt, model_validator
 from ctaod_core.adaptation.methods.align_skip import AlignSkipSettings
 from ctaod_core.adaptation.statistics import SourceSettings
 from ctaod_core.runtime import DeviceName
+from ctaod_dashboards.tables import percent
 from ctaod_dashboards.tradeoff import group_settings, recommend
 from ctaod_platform.gains import gain_over_direct
 from ctaod_platform.jobs import JOBS, StudyJob
@@ -119,6 +120,7 @@ class _Sweep:
             + [*[*streams] * points.budget, *chosen_on] * len(selection.seeds),
             conclude=self._conclusion,
             validation=selection.validation,
+            selection=selection.rule,
         )
 
     def _trials(self, point: Point, streams: Iterable[str], method: str = _METHOD) -> list[Trial]:
@@ -152,7 +154,8 @@ class _Sweep:
                 **{name: setting.mean(name) for name in ("mAP", "fps", "update_share")},
                 "varied": setting.varied,
                 "trials": [trial.id for trial in trials],
-                "tolerance": self._spec.tolerance,
+                "reason": "It updates least of the align-skip settings within "
+                f"{percent(self._spec.tolerance)} points of their best.",
                 "gain": gain_over_direct(trials, search, self._plan),
             }
-        return {"recommended": recommended, "selection": self._selection.rule}
+        return {"recommended": recommended}

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ctaod_core.adaptation.loop import DomainProgress
 from ctaod_core.metrics.predictions import Predictions
-from ctaod_platform.stages.trials import predictions_in, predictions_table
+from ctaod_platform.stages.trial_files import predictions_in, predictions_table
 from ctaod_platform.store import parquet_bytes, parquet_table
 
 _STATE = "method."

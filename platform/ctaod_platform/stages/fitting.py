@@ -9,6 +9,7 @@ import torch
 
 from ctaod_core.detectors.checkpoints import detector_bytes
 from ctaod_core.detectors.pyramid_detector import build_detector
+from ctaod_core.generalization.objectives.rapt import WEIGHT_EDGES
 from ctaod_core.generalization.workers import rank_and_workers
 from ctaod_core.runtime import Runtime
 from ctaod_core.training.batches import TrainingBatches
@@ -45,7 +46,9 @@ class Fitting:
         period, started = math.ceil(self._settings.steps / _CURVE_POINTS), time.perf_counter()
         for step in self._trainer.steps():
             if self.leads and step.done % period == 0:
-                values = {name: float(value) for name, value in (step.losses | step.signals).items()}
+                values = {
+                    name: float(each) for name, each in (step.losses | step.signals).items() if not each.ndim
+                }
                 self._curve.append(
                     {"step": step.done, **{k: v for k, v in values.items() if math.isfinite(v)}}
                 )
@@ -63,14 +66,17 @@ class Fitting:
         settings = self._settings
         if self._choice.scores:
             self._detector.load_state_dict(self._choice.weights)
+        signals = self._trainer.mean_signals()
+        shares = signals.pop("weight_shares", None)
         metrics = {
-            **self._trainer.mean_signals(),
+            **signals,
             "chosen_step": self._choice.step if self._choice.scores else settings.steps,
             "training_fps": settings.steps * settings.batch_size / self._seconds,
             "training_workers": self._workers,
             "training_threads": torch.get_num_threads(),
         }
-        store.write_json(self._model.record_file, {"metrics": metrics, "curve": self._curve})
+        weights = {"weights": {"edges": WEIGHT_EDGES, "shares": shares}} if shares else {}
+        store.write_json(self._model.record_file, {"metrics": metrics, "curve": self._curve, **weights})
         store.write(self._model.file, detector_bytes(self._detector))
 
     def state_dict(self) -> dict[str, Any]:

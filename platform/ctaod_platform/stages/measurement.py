@@ -18,7 +18,8 @@ from ctaod_core.runtime import Runtime
 from ctaod_platform.code_version import code_version
 from ctaod_platform.stages.checkpoints import Checkpoint
 from ctaod_platform.stages.streams import Stream
-from ctaod_platform.stages.trials import MethodCost, Result, Trial, reason_to_prune
+from ctaod_platform.stages.trial_files import Result
+from ctaod_platform.stages.trials import MethodCost, Trial, reason_to_prune
 from ctaod_platform.store import Store
 
 
@@ -95,6 +96,7 @@ class Measurement:
             "metrics": metrics | {"peak_memory_mb": self._peak()},
             "domains": self.domains,
             "run": {**self.method.runtime.describe(), "step": step, "code": code_version()},
+            **self._trial.details(self._store),
             **({"pruned": pruned} if pruned else {}),
         }
 

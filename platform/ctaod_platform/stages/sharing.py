@@ -16,15 +16,14 @@ from ctaod_core.adaptation.schedules import Decision, wants_update
 from ctaod_platform.stages.checkpoints import Checkpoint, checkpoint_file
 from ctaod_platform.stages.measurement import Measurement
 from ctaod_platform.stages.streams import Stream
-from ctaod_platform.stages.trials import (
-    Trial,
+from ctaod_platform.stages.trial_files import (
     predictions_file,
     predictions_table,
     pruned_file,
     result_file,
     steps_file,
-    stored_result,
 )
+from ctaod_platform.stages.trials import Trial, stored_result
 from ctaod_platform.store import Store, parquet_bytes
 
 

@@ -38,7 +38,7 @@ class SplitTrial(Trial):
     def reported(self, stream: Stream) -> Sequence[Domain]:
         return stream.domains[: len(self.split.targets)]
 
-    def further_scores(self, dataset: Dataset, predictions: Predictions) -> dict[str, float]:
+    def further_scores(self, dataset: Dataset, predictions: Predictions) -> dict[str, Any]:
         """A subset or a size without objects has no entry."""
         rules, scale = RULES[self.split.miss_rate.rules], self.split.miss_rate.height_scale
         subsets = {
@@ -48,13 +48,11 @@ class SplitTrial(Trial):
         curves = subset_curves(
             dataset, predictions, self.split.miss_rate_label, replace(rules, subsets=subsets)
         )
+        curves = {name: curve for name, curve in curves.items() if curve.objects}
         by_size = coco_summary(dataset, predictions)
         return {
-            **{
-                f"miss_rate_{name}": curve.log_average(rules)
-                for name, curve in curves.items()
-                if curve.objects
-            },
+            **{f"miss_rate_{name}": curve.log_average(rules) for name, curve in curves.items()},
+            "miss_rates": {name: curve.sampled(rules).tolist() for name, curve in curves.items()},
             **{name: by_size[key] for name, key in _SIZES.items() if by_size[key] is not None},
         }
 
@@ -71,10 +69,14 @@ class SplitTrial(Trial):
         metrics["fps"] = sum(each["images"] for each in targets) / sum(each["seconds"] for each in targets)
         for target in targets:
             scores = [
-                name for name in target if name in ("mAP", "AP50", *_SIZES) or name.startswith("miss_rate")
+                name for name in target if name in ("mAP", "AP50", *_SIZES) or name.startswith("miss_rate_")
             ]
             metrics |= {f"{name}/{target['name']}": target[name] for name in scores}
         return {**metrics, **store.read_json(self.model.record_file)["metrics"]}
+
+    def details(self, store: Store) -> dict[str, Any]:
+        record = store.read_json(self.model.record_file)
+        return {"weights": record["weights"]} if "weights" in record else {}
 
     def curves(self, store: Store) -> Curves:
         return self.model.curves(store, "train")

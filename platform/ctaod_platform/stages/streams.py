@@ -25,6 +25,7 @@ class Domain(NamedTuple):
     name: str
     column: str  # in tables, where a domain's sequences, its severities or a whole round share one
     dataset: Dataset
+    dataset_key: str
     corruption: str | None
     severity: int | None
     shards: tuple[str, ...]  # none for images as they are
@@ -115,6 +116,7 @@ def plan_stream(spec: StreamSpec, datasets: Datasets, classes: Sequence[str]) ->
                         name="-".join(filter(None, (domain.name, *labels))),
                         column=domain.name,
                         dataset=dataset,
+                        dataset_key=key_of(dataset),
                         corruption=domain.corruption,
                         severity=severity,
                         shards=tuple(shard.name for shard in own),
@@ -123,7 +125,7 @@ def plan_stream(spec: StreamSpec, datasets: Datasets, classes: Sequence[str]) ->
                     )
                 )
     domains = tuple(_numbered(_in_rounds(blocks, spec)))
-    identity = [{**domain._asdict(), "dataset": key_of(domain.dataset)} for domain in domains]
+    identity = [{**domain._asdict(), "dataset": None} for domain in domains]
     return Stream(spec.name, content_key(identity, spec.metric), domains, spec.metric), list(shards.values())
 
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
 from ctaod_core.data.dataset import Dataset
 from ctaod_core.metrics.predictions import Predictions
@@ -15,10 +14,8 @@ from ctaod_platform.specs import Resources, RunSettings
 from ctaod_platform.stages.models import Curves, SourceModel
 from ctaod_platform.stages.stream_metrics import over_domains, thinned_curves
 from ctaod_platform.stages.streams import Domain, Stream
+from ctaod_platform.stages.trial_files import Result, pruned_file, result_file, steps_file
 from ctaod_platform.store import Store
-
-Result = dict[str, Any]  # `metrics`, `domains`, `run` and perhaps `pruned`; or `error`
-_CORNERS = ("x1", "y1", "x2", "y2")
 
 
 class MethodCost(NamedTuple):
@@ -58,7 +55,11 @@ class Trial:
         """The domains, from the first on, that its `mAP` is over."""
         return stream.domains
 
-    def further_scores(self, dataset: Dataset, predictions: Predictions) -> dict[str, float]:
+    def further_scores(self, dataset: Dataset, predictions: Predictions) -> dict[str, Any]:
+        return {}
+
+    def details(self, store: Store) -> dict[str, Any]:
+        """Further entries of its result."""
         return {}
 
     def metrics(
@@ -73,19 +74,6 @@ class Trial:
 
     def curves(self, store: Store) -> Curves:
         return thinned_curves(store.read_table(steps_file(self.id)))
-
-
-def result_file(trial_id: str) -> str:
-    """Written last: a trial is finished once this exists."""
-    return f"trials/{trial_id}/result.json"
-
-
-def pruned_file(trial_id: str) -> str:
-    return f"trials/{trial_id}/pruned.json"
-
-
-def status_of(result: Result) -> str:
-    return "failed" if "error" in result else "pruned" if "pruned" in result else "finished"
 
 
 def stored_result(store: Store, trial: Trial) -> Result | None:
@@ -112,29 +100,3 @@ def reason_to_prune(domains: Sequence[Mapping[str, Any]], floor: Sequence[float]
                 f"pruned after {domain['name']}, at a mean mAP of {100 * score:.1f}, under {100 * least:.1f}"
             )
     return None
-
-
-def steps_file(trial_id: str) -> str:
-    return f"trials/{trial_id}/steps.parquet"
-
-
-def predictions_file(trial_id: str, position: int) -> str:
-    return f"trials/{trial_id}/predictions-{position}.parquet"
-
-
-def predictions_table(predictions: Predictions) -> pa.Table:
-    image, xyxy, label, score = predictions
-    return pa.table(
-        {"image": image, **dict(zip(_CORNERS, xyxy.T, strict=True)), "label": label, "score": score}
-    )
-
-
-def read_predictions(store: Store, trial_id: str, position: int) -> Predictions:
-    return predictions_in(store.read_table(predictions_file(trial_id, position)))
-
-
-def predictions_in(table: pa.Table) -> Predictions:
-    image, label, score = (table[name].to_numpy() for name in ("image", "label", "score"))
-    return Predictions(
-        image, np.column_stack([table[corner].to_numpy() for corner in _CORNERS]), label, score
-    )

@@ -1,0 +1,1 @@
+"""Figures as Vega-Lite specifications, which the page draws and the store keeps as SVG and PDF."""
