@@ -20,6 +20,7 @@ from ctaod_core.adaptation.statistics import SourceStatistics
 from ctaod_core.data.batching import in_groups, prefetch
 from ctaod_core.data.dataset import Dataset
 from ctaod_core.data.streams import Segment
+from ctaod_core.detectors.backbones import Backbone
 from ctaod_core.detectors.loading import load_detector
 from ctaod_core.generalization.objectives.rapt import Rapt
 from ctaod_core.metrics.memory import PeakMemory
@@ -170,8 +171,11 @@ def stock_training(work: Work, *, tuned: bool) -> Iterator[Turn]:
         _stock_model(work, tuned),
         work.runtime.device,
     )
-    for name, parameter in stock.body.named_parameters():
-        parameter.requires_grad_(name.startswith(("layer2", "layer3", "layer4")))
+    if isinstance(stock.body, Backbone):
+        stock.body.freeze_stages(settings.frozen_stages)
+    else:
+        for name, parameter in stock.body.named_parameters():
+            parameter.requires_grad_(name.startswith(("layer2", "layer3", "layer4")))
     trained = [parameter for parameter in stock.model.train().parameters() if parameter.requires_grad]
     optimizer = torch.optim.SGD(trained, settings.lr, momentum=0.9, weight_decay=settings.weight_decay)
     warm_up = torch.optim.lr_scheduler.LinearLR(optimizer, 1e-3, total_iters=settings.warmup_steps)

@@ -22,7 +22,7 @@ from stock import decoded, load_stock
 def trial(config: dict[str, Any]) -> dict[str, float]:
     folder, device = Path(config["folder"]), torch.device("cuda" if torch.cuda.is_available() else "cpu")
     stock = load_stock(config["detector"], config["short_side"])
-    stock.model.to(device)
+    stock.model.to(device, memory_format=torch.channels_last if config["bf16"] else torch.contiguous_format)
     thresholds = float(config["tau1"]), float(config["tau2"])
     loop = PlainLoop(stock, cached_source(folder, device), config["gap"], *thresholds)
     truth, scores = COCO(str(folder / "coco/annotations/instances_val2017.json")), []
@@ -30,7 +30,7 @@ def trial(config: dict[str, Any]) -> dict[str, float]:
         files = (folder / domain / image["file_name"] for image in truth.imgs.values())
         found = []
         for images in prefetch(decoded, in_groups(map(Path.read_bytes, files), 4)):
-            found += loop.step([image.to(device) for image in images])[0]
+            found += loop.step([image.to(device) for image in images], bf16=config["bf16"])[0]
         results = [
             {"image_id": image, "category_id": label + 1, "bbox": [x1, y1, x2 - x1, y2 - y1], "score": score}
             for image, own in zip(truth.imgs, found, strict=True)

@@ -4,6 +4,7 @@ python benchmarks/precision.py DETECTOR DATASET [--images 200] [--short-side PX]
 """
 
 import argparse
+import sys
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -15,6 +16,8 @@ from ctaod_core.detectors.loading import load_detector
 from ctaod_core.metrics.coco import coco_scores
 from ctaod_core.runtime import Runtime
 from ctaod_dashboards.tables import percent, table
+
+_MOST_POINTS = 0.3
 
 
 def rows(options: argparse.Namespace, folder: Path) -> Iterator[list[str]]:
@@ -42,4 +45,5 @@ if __name__ == "__main__":
     parser.add_argument("--methods", nargs="+", choices=["direct", "align"], default=["direct", "align"])
     with TemporaryDirectory() as scratch:
         header = ["Method", "mAP", "Stock, fp32", "Difference", "Images/s", "Stock's"]
-        print(table(header, list(rows(parser.parse_args(), Path(scratch)))))
+        print(table(header, found := list(rows(parser.parse_args(), Path(scratch)))))
+    sys.exit(any(abs(float(row[3])) > _MOST_POINTS for row in found))

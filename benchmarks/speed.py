@@ -132,13 +132,15 @@ def measure(
 
         def work_of(turns: int, warm_up: int = 1) -> Work:
             rows = [
-                range(warm_up),
+                (np.arange(warm_up) + (warm_up > options.batch_size)) % len(dataset),
                 *(np.arange(1, 1 + turns * per_turn) % len(dataset)).reshape(turns, -1).tolist(),
             ]
             datasets = [dataset.take(own) for own in rows]
             return Work(weights, Path(folder), datasets, options.batch_size, options.short_side, runtime)
 
-        work, direct = work_of(options.turns), partial(our_stream, name="direct")
+        # A GPU prepares much for each shape; a CPU's warm-up would only double the time.
+        work = work_of(options.turns, 1 if runtime.device.type == "cpu" else options.turns * per_turn)
+        direct = partial(our_stream, name="direct")
         for kind in options.work:
             if kind in ("direct", "align"):
                 stock = (partial(stock_stream, adapts=kind == "align", tuned=each) for each in (False, True))

@@ -7,6 +7,7 @@ It also reruns three of the trials alone, to check the FPS and memory that the s
 
 import argparse
 import json
+import shlex
 import sys
 import tempfile
 from dataclasses import replace
@@ -77,13 +78,14 @@ def our_command(options: argparse.Namespace, folder: Path) -> list[Any]:
     return ["run", "sweep_skip", "--config", folder / "sweep.yaml", "--store", folder / "store"]
 
 
-def plain_sweep(options: argparse.Namespace, folder: Path) -> tuple[float, list[Any]]:
+def plain_sweep(options: argparse.Namespace, folder: Path, precision: str) -> tuple[float, list[Any]]:
     """It is given the source statistics that ours had to collect."""
     statistics = SourceStatistics.from_bytes(next((folder / "store/statistics").iterdir()).read_bytes())
     torch.save(tuple(Source.of(statistics)), folder / "precisions")
     config = {
         **_GRID,
         "folder": str(folder),
+        "bf16": precision == "bf16",
         "detector": str(options.detector),
         "short_side": options.short_side,
         "domains": [*_CORRUPTIONS, "coco/val2017"],
@@ -111,12 +113,38 @@ def alone_rows(command: list[Any], trials: list[Any], folder: Path) -> list[list
     return rows
 
 
+def adapt_line(trials: list[Any], folder: Path) -> str:
+    """`align` as the report's own command, which corrupts the images itself."""
+    (trial,) = [each for each in trials if each["params"]["method"] == "align"]
+    words = shlex.split(trial["command"].replace("YOUR_IMAGES", str(folder / "coco")))[1:]
+    seconds, result = ctaod(
+        *words, "--domains", ",".join([*_CORRUPTIONS, "clean"]), "--store", folder / "store"
+    )
+    speeds = f"{trial['metrics']['fps']:.3g} FPS in the job, {result['fps']:.3g} in ctaod adapt"
+    return f"align: {speeds}, which took {seconds:.0f} s in all"
+
+
+def compare(name: str, plain_seconds: float, plain: list[Any], seconds: float, trials: list[Any]) -> bool:
+    ours = {tuple(float(trial["params"][tau]) for tau in _GRID): trial["metrics"] for trial in trials}
+    pairs = [(ours[float(tau1), float(tau2)], score, updates) for tau1, tau2, score, updates in plain]
+    gap = max(abs(own["mAP"] - score) for own, score, _ in pairs)
+    updates = sum(own["backward_steps"] for own, _, _ in pairs), sum(each[2] for each in pairs)
+    print(f"Plain script in {name}: {plain_seconds:.0f} s, {plain_seconds / seconds:.1f} times ours")
+    print(
+        f"  mAP within {100 * gap:.2f} points in {len(pairs)} trials; {updates[1]:.0f} updates to our "
+        f"{updates[0]}",
+        flush=True,
+    )
+    return len(pairs) == len(trials) and gap <= _MOST_MAP_GAP
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("detector", type=lambda path: Path(path).absolute(), help="a Faster R-CNN of ours")
     parser.add_argument("dataset", type=Path, help="with a train and a val split")
     parser.add_argument("--images", type=int, default=50, help="in each of four domains")
     parser.add_argument("--short-side", type=int, default=576)
+    parser.add_argument("--baselines", nargs="+", choices=["fp32", "bf16"], default=["fp32", "bf16"])
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         folder, classes = Path(scratch), load_detector(options.detector).classes
@@ -137,18 +165,11 @@ def main() -> int:
         print(f"Finished, and run again: {ctaod(*command)[0]:.1f} s\n")
         header = ["Trial", "FPS logged", "alone", "Peak MB logged", "alone", "Same mAP"]
         print(table(header, alone_rows(command, trials, folder)), "\n", flush=True)
-        plain_seconds, plain = plain_sweep(options, folder)
-
-    ours = {tuple(float(trial["params"][name]) for name in _GRID): trial["metrics"] for trial in trials}
-    pairs = [(ours[float(tau1), float(tau2)], score, updates) for tau1, tau2, score, updates in plain]
-    gap = max(abs(own["mAP"] - score) for own, score, _ in pairs)
-    updates = sum(own["backward_steps"] for own, _, _ in pairs), sum(each[2] for each in pairs)
-    print(f"Plain script: {plain_seconds:.0f} s, {plain_seconds / seconds:.1f} times ours")
-    print(
-        f"Agreement: mAP within {100 * gap:.2f} points in all {len(pairs)} trials; updates {updates[0]} and "
-        f"{updates[1]:.0f}"
-    )
-    return len(pairs) < len(trials) or gap > _MOST_MAP_GAP
+        print(adapt_line(summary["trials"], folder), flush=True)
+        agreed = [
+            compare(name, *plain_sweep(options, folder, name), seconds, trials) for name in options.baselines
+        ]
+    return not all(agreed)
 
 
 if __name__ == "__main__":

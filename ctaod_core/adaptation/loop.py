@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -101,10 +102,11 @@ class StreamRun:
         return result
 
     def progress(self) -> DomainProgress:
-        """Of the domain that is running."""
+        """Of the domain that is running, without the time of a batch that is under way."""
         self._read()
-        seconds = (self._stopped or time.perf_counter()) - self._started
-        return DomainProgress(self._images, seconds, self._warmup_seconds, [*self._found], [*self._steps])
+        return DomainProgress(
+            self._images, self._seconds, self._warmup_seconds, [*self._found], [*self._steps]
+        )
 
     @contextmanager
     def untimed(self) -> Iterator[None]:
@@ -119,14 +121,17 @@ class StreamRun:
             self._started, self._stopped = self._started + time.perf_counter() - self._stopped, 0.0
 
     def _stream(self, segment: Segment, advance: Advance, done: DomainProgress) -> DomainProgress:
-        self._images, self._warmup_seconds = done.images, done.warmup_seconds
+        self._images, self._seconds, self._warmup_seconds = done[:3]
         self._found, self._steps = list(done.predictions), list(done.steps)
         self._unread: list[tuple[Detections, list[int], NDArray[np.float64], dict[str, Any]]] = []
         self._started, self._stopped = time.perf_counter() - done.seconds, 0.0
         device = self._runtime.device
-        for batch in read_batches(
+        batches = read_batches(
             segment, self._method.batch_size, *self._sides, start=done.images, pinned=device.type == "cuda"
-        ):
+        )
+        with self.untimed():  # finding its place again is no part of a resumed domain's work
+            first = list(islice(batches, 1 if done.images else 0))
+        for batch in chain(first, batches):
             images = batch.images.to(device)
             self._warm_up(images)
             step = self._method.step(images)
@@ -137,9 +142,10 @@ class StreamRun:
             self._images += len(batch.rows)
             if len(self._unread) == _BATCHES_PER_READING:
                 self._read()
+            self._seconds = time.perf_counter() - self._started
             with self.untimed():
                 advance(len(batch.rows))
-        return self.progress()
+        return self.progress()._replace(seconds=time.perf_counter() - self._started)
 
     def _warm_up(self, images: Images) -> None:
         # Compiled code may compile again for a new shape; eager code needs one warm-up in all.

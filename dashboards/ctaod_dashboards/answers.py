@@ -44,13 +44,20 @@ class Answer(NamedTuple):
 def answers_of(summary: Summary, budget: Budget, records: Records) -> list[Answer]:
     if summary["kind"] == "splits":
         return [each for split in summary.get("splits", ()) for each in _for_split(split, summary, budget)]
-    is_open = budget.words() or "recommended" not in summary
+    # A study that had nothing to choose between still has a best setting.
+    is_open = (
+        budget.words()
+        or "recommended" not in summary
+        or (not summary["recommended"] and summary["selection"] == "fixed")
+    )
     choice = best_within(summary, budget, records) if is_open else summary["recommended"]
     return [_for_streams(choice, summary)] if choice else []
 
 
 def state_of(summary: Summary, answers: list[Answer], budget: Budget) -> str:
     """Why there is no answer, or why it may change. Empty if it stands."""
+    if "error" in summary:
+        return f"The study stopped: {summary['error']}"
     counts = Counter(trial["status"] for trial in summary["trials"])
     if not counts["finished"]:
         return "No trial has finished yet." if summary["running"] else "No trial finished: see why below."
@@ -60,7 +67,7 @@ def state_of(summary: Summary, answers: list[Answer], budget: Budget) -> str:
         return ""
     if budget.words():
         return f"No setting has {budget.words()}."
-    return "Nothing could be chosen: every candidate failed or was pruned."
+    return "Nothing can be recommended: the candidates, or the one that was chosen, failed or were pruned."
 
 
 def _for_streams(choice: Mapping[str, Any], summary: Summary) -> Answer:
@@ -77,6 +84,8 @@ def _for_streams(choice: Mapping[str, Any], summary: Summary) -> Answer:
     remarks = [choice["reason"], _SELECTION_NOTES[choice.get("selection", summary["selection"])]]
     if trials[0]["params"]["stream"] in stream_names(summary, "validation"):
         remarks.append("Its figures are from the validation streams: it has not run on the reported ones.")
+    if len({trial["params"]["detector"] for trial in trials}) > 1:
+        remarks.append(f"The command is for the detector of {trials[0]['params']['stream']}.")
     verdict = ""
     if gain:
         effect = "helps" if gain["low"] > 0 else "harms" if gain["high"] < 0 else "does not clearly help"

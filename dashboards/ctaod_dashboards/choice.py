@@ -42,6 +42,7 @@ def best_within(summary: Summary, budget: Budget, records: Records) -> dict[str,
     else:  # a sweep may run only its choice on the reported streams
         candidates = list((validated | {_key(each.trials[0]): each for each in reported}).values())
     is_validated = all(_key(trial) in validated for each in candidates for trial in each.trials)
+    candidates = candidates if is_validated else reported  # scores on different streams do not compare
 
     def merit(setting: Setting) -> tuple[float, ...]:
         judged = [validated[_key(trial)] for trial in setting.trials] if is_validated else [setting]
@@ -82,6 +83,8 @@ def _reported_settings(summary: Summary) -> list[Setting]:
         for cell in row["streams"].values() if len(row["streams"]) == len(streams) else ():
             by_row[number] += trials_by_id(summary, cell["trials"])
     for trials in by_row.values():
-        common = {k: v for k, v in trials[0]["varied"].items() if all(t["varied"][k] == v for t in trials)}
+        common = {
+            k: v for k, v in trials[0]["varied"].items() if all(t["varied"].get(k) == v for t in trials)
+        }
         settings[_key(trials[0])] = Setting(trials[0]["params"]["method"], common, trials)
     return list(settings.values())

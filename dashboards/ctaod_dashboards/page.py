@@ -75,9 +75,13 @@ def provenance(summary: Summary) -> dict[str, str]:
 
 def paper_files(view: StudyView) -> Iterator[tuple[str, bytes]]:
     """Each table in three formats, and each figure's default view as SVG and PDF."""
+    seen = Counter[str]()
     for section in view.sections:
         for table in section.tables:
-            stem = file_stem(section.title, table.title or table.header[0] * (len(section.tables) > 1))
+            seen[
+                stem := file_stem(section.title, table.title or table.header[0] * (len(section.tables) > 1))
+            ] += 1
+            stem += f".{seen[stem]}" * (seen[stem] > 1)
             yield from (
                 (f"tables/{stem}.{suffix}", text.encode()) for suffix, text in table_files(table).items()
             )

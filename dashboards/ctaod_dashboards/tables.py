@@ -16,7 +16,7 @@ def printable(text: str) -> str:
 
 def literal(text: str) -> str:
     """Names come from users' files, and must steer neither Markdown nor the terminal."""
-    return re.sub(r"([\\|<\[`])", r"\\\1", printable(text).replace("\n", " "))
+    return re.sub(r"([\\|<\[`*&]|(?<![^\W_])_)", r"\\\1", printable(text).replace("\n", " "))
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

@@ -7,6 +7,7 @@ rows:
   - plain
   - norm-perturbation
   - corruption
+  - haze
   - weight-averaging
   - corruption+norm-perturbation+weight-averaging
   - corruption+norm-perturbation+weight-averaging+rapt

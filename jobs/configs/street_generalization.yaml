@@ -1,5 +1,6 @@
 # The detector of street_frcnn.yaml, trained in several ways and tested on real fog. It finds `bdd100k`,
-# `kitti`, `coco` and `dawn` under CTAOD_DATA. With half its steps, a model takes 17 minutes on one CPU core.
+# `kitti`, `coco` and `dawn` under CTAOD_DATA. With half its steps and one more frozen stage,
+# a model takes 18 minutes on one CPU core.
 #   python jobs/benchmark_generalization.py --config jobs/configs/street_generalization.yaml
 splits:
   - name: streets-to-fog
@@ -10,7 +11,7 @@ splits:
       - {path: coco, limit: 335}
     targets: {name: dawn-fog, path: dawn/Fog}
     held_out: {name: bdd100k-val, path: bdd100k, limit: 100}
-held_out_corruptions: [fog, contrast]
+held_out_corruptions: [fog]
 model:
   backbone: resnet18
   short_side: 576

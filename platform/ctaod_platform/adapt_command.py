@@ -34,7 +34,12 @@ def adapt_command(trial: Trial, sources: Sequence[DatasetSpec], data_root: Path,
         own |= {"images": str(data_root / Path(own["images"]).expanduser())} if "images" in own else {}
         values |= {f"source.{name}": value for name, value in own.items()}
     words += ["--target", "YOUR_IMAGES", "--method", trial.method, *["--set"] * bool(values)]
-    return shlex.join([*words, *(f"{name}={_yaml(value)}" for name, value in values.items())])
+    cautions = ["copy the model to this machine first"] * (not given and not store.is_local)
+    cautions += [f"the trial took its statistics from {len(sources)} sources"] * bool(
+        trial.statistics and len(sources) > 1
+    )
+    line = shlex.join([*words, *(f"{name}={_yaml(value)}" for name, value in values.items())])
+    return f"{line}  # {'; '.join(cautions)}" if cautions else line
 
 
 def _yaml(value: Any) -> str:

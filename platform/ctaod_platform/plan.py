@@ -125,6 +125,8 @@ class Plan(Stages):
             # A preset is only a way to write settings, so it is no part of a trial's identity.
             identity = {name: value for name, value in plain.items() if name != "preset"}
             shared = {name: value for name, value in identity.items() if name not in ("tau1", "tau2")}
+            # Handing a whole backbone to a trial that parts would show in the others' peak memory.
+            can_share = isinstance(settings, SkipSettings) and plain["update"] != "backbone"
             inputs = model.key, self.streams[stream].key, statistics, method, *self.trial_conditions
             trials += [
                 Trial(
@@ -138,9 +140,7 @@ class Plan(Stages):
                     statistics=statistics,
                     device=self.device,
                     resources=self.spec.resources,
-                    family=stage_key("trial", *inputs, shared, seed)
-                    if isinstance(settings, SkipSettings)
-                    else None,
+                    family=stage_key("trial", *inputs, shared, seed) if can_share else None,
                     varied={name: plain[name] for name in varied if name in plain},
                 )
                 for seed in seeds

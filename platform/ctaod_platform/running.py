@@ -1,10 +1,11 @@
 """Running planned studies: build what the store lacks, run the trials, write the reports, tell MLflow."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+from ctaod_core.errors import InputError
 from ctaod_dashboards.view import StudyView
 from ctaod_platform.cluster.connection import Cluster
 from ctaod_platform.console import note
@@ -14,15 +15,23 @@ from ctaod_platform.summaries import SummaryWriter, described_streams
 from ctaod_platform.tracking import Tracker
 
 
-def run_studies(studies: Sequence[Study], cluster: Cluster) -> list[tuple[Summary, StudyView]]:
+def run_studies(
+    studies: Sequence[Study], cluster: Cluster, on_start: Callable[[], None] = lambda: None
+) -> list[tuple[Summary, StudyView]]:
     with ExitStack() as stack:
         writers = [SummaryWriter(study) for study in studies]
+        on_start()
         trackers = [stack.enter_context(_tracker(*pair)) for pair in zip(studies, writers, strict=True)]
         if any(study.search.peek() or study.plan.missing_trainings() for study in studies):
             # Imported here: a study that is already finished needs neither Ray Train nor Ray Tune.
             from ctaod_platform.computing import compute
 
-            compute(studies, cluster)
+            try:
+                compute(studies, cluster)
+            except InputError as error:
+                for writer in writers:
+                    writer.write_failure(str(error))
+                raise
         results = [_conclude(*each) for each in zip(studies, writers, trackers, strict=True)]
     for summary, _ in results:
         note(f"Report: {summary['report']}")

@@ -48,6 +48,9 @@ class SummaryWriter:
             self._store.write_json(self._file("summary.json"), self._summary(running=True))
             self._written = time.monotonic()
 
+    def write_failure(self, cause: str) -> None:
+        self._store.write_json(self._file("summary.json"), self._summary(running=True) | {"error": cause})
+
     def write_report(self) -> tuple[Summary, StudyView]:
         """Of a study whose search is done. Files that would come out the same are left as they are."""
         study, store = self._study, self._store

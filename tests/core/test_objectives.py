@@ -10,6 +10,7 @@ from datetime import timedelta
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torch.nn import functional
 
 from ctaod_core import seeded
@@ -27,7 +28,16 @@ from ctaod_core.training.loop import Trainer
 from ctaod_core.training.settings import TrainingSettings
 from support import FP32, ROOT, TINY_TRAINING, labelled_batch, scenes, tiny_detector, tiny_retinanet
 
-CHANGING = ["corruption", "jigen", "norm-perturbation", "rapt", "rsc", "stablenet", "weight-averaging"]
+CHANGING = [
+    "corruption",
+    "haze",
+    "jigen",
+    "norm-perturbation",
+    "rapt",
+    "rsc",
+    "stablenet",
+    "weight-averaging",
+]
 SETTINGS = TrainingSettings(**TINY_TRAINING, steps=4, short_sides=(64, 96))
 EXACT = {"rtol": 0, "atol": 0}
 
@@ -53,6 +63,18 @@ def batch_of(rows, step=0):
 @pytest.fixture(scope="module")
 def plain(source):
     return finished(trainer(source, "plain"))
+
+
+def test_haze_keeps_a_share_of_the_scenes_light_and_adds_its_own():
+    haze, shares = objective("haze", tiny_detector(), hazy_share=1, least_transmission=0.2), []
+    for seed in range(30):
+        black, white = (
+            np.asarray(haze.augmented(Image.new("RGB", (40, 30), colour), np.random.default_rng(seed)), float)
+            for colour in ("black", "white")
+        )
+        shares.append(kept := (white - black) / 255)
+        assert np.ptp(kept, axis=2).max() < 0.01 and black.max() <= 255 * (1 - kept.min()) + 1
+    assert 0.19 < np.min(shares) < 0.35 and np.max(shares) > 0.9
 
 
 def test_every_objective_is_under_contract():

@@ -10,7 +10,7 @@ from ctaod_core.data.batching import pad_images
 from ctaod_core.detectors.proposal_head import ProposalHead
 from ctaod_core.detectors.sampling import assign
 from ctaod_core.runtime import Runtime
-from support import labelled_batch, method_for, scenes, tiny_retinanet
+from support import labelled_batch, method_for, scenes, tiny_detector, tiny_retinanet
 
 
 @pytest.mark.parametrize("depth", [1, 2])
@@ -30,6 +30,15 @@ def test_the_proposal_head_at_chosen_anchors_is_the_dense_one(depth):
         for logits, offsets in (found, expected)
     )
     torch.testing.assert_close(ours, theirs)
+
+
+def test_the_proposal_head_learns_under_autocast():
+    """Autocast caches a weight's cast, and the dense pass without gradients comes first."""
+    detector = tiny_detector()
+    with torch.autocast("cpu", torch.bfloat16):
+        losses = detector(*labelled_batch(scenes(2), range(2))).mean_losses()
+    sum(losses.values()).backward()
+    assert all(parameter.grad.any() for parameter in detector.proposal_head.parameters())
 
 
 def test_assigning_image_by_image_is_assigning_the_batch(monkeypatch):

@@ -34,9 +34,8 @@ def clock(monkeypatch):
     for original, cost in ((Align.step, 1), (Align._learn, 2)):
 
         def costing(*arguments, original=original, cost=cost):
-            result = original(*arguments)
             own.now += cost
-            return result
+            return original(*arguments)
 
         monkeypatch.setattr(Align, original.__name__, costing)
     return own

@@ -97,20 +97,23 @@ class SweepAll(Job):
             summaries, texts = zip(*(describe_study(study, cluster) for study in planned), strict=True)
             return _joined(spec, list(summaries)), "\n".join(texts)
 
-        results, gains = run_studies(studies, cluster), []
+        key = stage_key("study", "sweep_all", spec.name, parts := [study.id for study in studies])
+        record = {"id": key, "parts": parts, "chain": [], "trials": []}
+        store.write_json(study_file(key, "summary.json"), record)
+        # After its parts, so that it is the latest study, which `ctaod report` shows.
+        started = partial(note_start, store, key, spec.name, "sweep_all")
+        results, gains = run_studies(studies, cluster, started), []
         if chain_with:
             chain = chain_with(partial(comparison.chosen, search=trained.search))
             if chain.study:
-                results += run_studies([chain.study], cluster)
+                results += run_studies([chain.study], cluster, started)
                 gains = list(chain.gains(results[-1][0]))
         summaries, views = zip(*results, strict=True)
-        parts = [own["id"] for own in summaries]
-        key = stage_key("study", "sweep_all", spec.name, parts)
         store.write(report := study_file(key, "report.html"), render_page(spec.name, views, gains).encode())
         store.write_json(
-            study_file(key, "summary.json"), {"id": key, "parts": parts, "chain": gains, "trials": []}
+            study_file(key, "summary.json"),
+            record | {"parts": [own["id"] for own in summaries], "chain": gains},
         )
-        note_start(store, key, spec.name, "sweep_all")
         note(f"Overview: {store.uri(report)}\n")
         summary = _joined(spec, list(summaries)) | {"chain": gains, "report": store.uri(report)}
         return summary, render_overview(spec.name, views, gains)
