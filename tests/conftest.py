@@ -18,6 +18,8 @@ QUIET = {
     "AWS_EC2_METADATA_DISABLED": "true",
 }
 os.environ.update(QUIET)
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ["OMP_NUM_THREADS"] = "1"  # the other cores run other tests
 os.environ.setdefault("HF_HOME", str(Path.home() / ".cache" / "huggingface"))  # outlives throwaway homes
 for variable in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI", "CTAOD_DATA"):
     os.environ.pop(variable, None)
