@@ -13,6 +13,7 @@ import time
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -67,7 +68,8 @@ def shared_boxes(ours: Outcome, theirs: Outcome) -> float:
     for own, other in ((a.found, b.found) for a, b in zip(ours.turns, theirs.turns, strict=True)):
         assert own is not None and other is not None
         for image in np.unique(other.image):
-            wanted = other.select(other.image == image).best_first().select(np.s_[:_BEST_BOXES])  # type: ignore[arg-type]
+            wanted = other.select(other.image == image).best_first()
+            wanted = wanted.select(np.arange(len(wanted.score)) < _BEST_BOXES)
             found = own.select(own.image == image)
             overlap = box_iou(torch.from_numpy(wanted.xyxy), torch.from_numpy(found.xyxy)).numpy()
             hits += list(((overlap >= 0.5) & (wanted.label[:, None] == found.label)).any(1))
@@ -152,7 +154,7 @@ def measure(
                 notes.append(f"{name} {kind} finds {boxes / options.turns / per_turn:.0f} boxes an image")
             elif kind == "skip":
                 # As with any thresholds, each forward pass must be ready for an update.
-                settings = {"tau1": "inf", "tau2": "inf", "forced_period": _SKIP_PERIOD}
+                settings: dict[str, Any] = {"tau1": "inf", "tau2": "inf", "forced_period": _SKIP_PERIOD}
                 periods = math.ceil(options.turns / _SKIP_PERIOD)
                 ours, other = race(
                     [partial(our_stream, name="align-skip", **settings), direct],

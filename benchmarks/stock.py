@@ -118,7 +118,7 @@ class StockFasterRcnn(Stock):
 
 def _head_weights(ours: FasterRcnn) -> dict[str, Tensor]:
     """torchvision flattens a region channels first, and gives the background the first class and a box."""
-    weights = {}
+    weights: dict[str, Tensor] = {}
     for name, weight in ours.state_dict().items():
         if name == "box_head.linears.0.weight":
             weight = weight.unflatten(1, (49, -1)).transpose(1, 2).flatten(1)

@@ -41,7 +41,8 @@ _MOST_MAP_GAP = 0.01
 
 def write_coco(dataset: Dataset, folder: Path, split: str, short_side: int) -> None:
     """Both sides read these files. The val images also get a folder for each corruption."""
-    images, boxes = [], []
+    images: list[Any] = []
+    boxes: list[Any] = []
     for row in range(len(dataset)):
         height, width = resized_size(*dataset.size(row), round(_STORED_SCALE * short_side), 10**6)
         picture, name = dataset.image(row).resize((width, height), Image.Resampling.BICUBIC), f"{row:06}.png"

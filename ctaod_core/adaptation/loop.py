@@ -72,6 +72,8 @@ class StreamRun:
         self._sides = short_side or method.detector.short_side, long_side
         self._device_lock = device_lock or nullcontext()
         self._warm_shapes: set[tuple[int, ...]] = set()
+        self._started = 0.0  # moved on by whatever is not timed
+        self._stopped = 0.0  # while something is not
 
     def domain(
         self, segment: Segment, advance: Advance = no_progress, resumed: DomainProgress | None = None

@@ -1,7 +1,7 @@
 """The region proposal network, with a fixed number of proposal slots."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -91,9 +91,10 @@ class ProposalHead(nn.Module):
             first_row + start + (rows * width + columns) * inside, table.flatten(0, 1)
         )
         patches, inside = around.flatten(0, 1).permute(0, 3, 1, 2), inside.flatten(0, 1)[:, None]
-        for conv in self.convs:
+        convs: list[Any] = list(self.convs)
+        for conv in convs:
             # Beyond the map's edge, every convolution reads zeros.
-            patches = functional.relu(functional.conv2d(patches * inside, *conv.parameters()))
+            patches = functional.relu(functional.conv2d(patches * inside, conv.weight, conv.bias))
             inside = inside[:, :, 1:-1, 1:-1]
         logits = self.objectness(patches).view(*chosen.shape, per_cell).gather(2, shape[..., None])
         offsets = self.offsets(patches).view(*chosen.shape, per_cell, 4)

@@ -1,6 +1,5 @@
 """The setting with the best mAP within a budget of speed or updates."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -78,11 +77,8 @@ def _reported_settings(summary: Summary) -> list[Setting]:
     streams = stream_names(summary, "reported")
     settings = {_key(each.trials[0]): each for each in _complete(summary, streams)}
     # A row is one candidate, even where it has chosen another setting for each detector.
-    by_row = defaultdict(list)
-    for number, row in enumerate(summary.get("rows", ())):
-        for cell in row["streams"].values() if len(row["streams"]) == len(streams) else ():
-            by_row[number] += trials_by_id(summary, cell["trials"])
-    for trials in by_row.values():
+    for row in (row for row in summary.get("rows", ()) if len(row["streams"]) == len(streams)):
+        trials = trials_by_id(summary, [each for cell in row["streams"].values() for each in cell["trials"]])
         common = {
             k: v for k, v in trials[0]["varied"].items() if all(t["varied"].get(k) == v for t in trials)
         }

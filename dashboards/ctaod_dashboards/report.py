@@ -18,18 +18,12 @@ def sections_of(summary: Summary) -> list[Section]:
 
 def troubles_of(trials: Sequence[Trial]) -> list[tuple[str, str]]:
     """Each one's trial and cause."""
-    return [
-        (trial_label(trial), cause)
-        for trial in trials
-        for cause in filter(
-            None,
-            (
-                "error" in trial and f"failed: {' '.join(trial['error'].split())}",
-                trial.get("pruned"),
-                *trial.get("warnings", ()),
-            ),
-        )
-    ]
+    found = []
+    for trial in trials:
+        failure = f"failed: {' '.join(trial['error'].split())}" if "error" in trial else ""
+        causes = filter(None, (failure, trial.get("pruned", ""), *trial.get("warnings", ())))
+        found += [(trial_label(trial), cause) for cause in causes]
+    return found
 
 
 def troubles_markdown(trials: Sequence[Trial]) -> list[str]:

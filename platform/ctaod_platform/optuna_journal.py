@@ -3,7 +3,7 @@
 import tempfile
 import warnings
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -73,7 +73,7 @@ def _frozen(points: Sequence[Sequence[Trial]], metrics: Sequence[str]) -> list[o
     return frozen
 
 
-def _parameters(trial: Trial) -> Mapping[str, Any]:
+def _parameters(trial: Trial) -> dict[str, Any]:
     kind = "method" if "method" in trial["params"] else "objective"
     varied = {
         name: str(value) if isinstance(value, list | dict) else value

@@ -88,7 +88,7 @@ class SummaryWriter:
     def _summary(self, *, running: bool) -> Summary:
         study, plan, search = self._study, self._study.plan, self._study.search
         trials = search.trials | ({trial.id: trial for trial in study.known_trials} if running else {})
-        rows = [
+        rows: list[Summary] = [
             search.row(trial)
             | {
                 "command": adapt_command(

@@ -161,12 +161,12 @@ def _thresholds(settings: Sequence[Setting], metric: str, chosen: Sequence[Trial
         "color": colour | {"legend": {"gradientLength": 180}},
         "tooltip": tooltip(tau1="tau1", tau2="tau2", value=title),
     }
-    outline = {"where": "chosen", "filled": False, "stroke": ORANGE, "strokeWidth": 3}
+    outline: Spec = {"where": "chosen", "filled": False, "stroke": ORANGE, "strokeWidth": 3}
     if not is_grid:
         return layered(
             rows, layer("circle", marks, size=110, opacity=1), layer("point", place, size=380, **outline)
         )
-    layers = [layer("rect", marks, stroke="white", strokeWidth=1), layer("rect", place, **outline)]  # type: ignore[arg-type]
+    layers = [layer("rect", marks, stroke="white", strokeWidth=1), layer("rect", place, **outline)]
     if max(map(len, axes)) <= _MOST_LABELLED_CELLS:
         ink = {
             "condition": {"test": f"datum.value > {(low + high) / 2}", "value": "black"},

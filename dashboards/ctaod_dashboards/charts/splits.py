@@ -152,7 +152,7 @@ def _miss_rate_charts(split: Split, summary: Summary) -> Iterator[tuple[str, Spe
             label: [t["domains"][position]["miss_rates"] for t in trials] for label, trials in seeds.items()
         }
         for subset in sorted(next(iter(curves.values()))[0], key=lambda name: name != "all"):
-            rows = [
+            rows: list[Spec] = [
                 {"setting": label, "false": round(float(rate), 4), "missed": points(float(missed))}
                 for label, own in curves.items()
                 for rate, missed in zip(

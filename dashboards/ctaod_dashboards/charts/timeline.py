@@ -144,7 +144,7 @@ def _ratio_layers(steps: pa.Table, name: str, title: str, limit: Any, threshold:
         color=BLUE,
         strokeWidth=1.3,
     )
-    place = {"align": "right", "x": "width", "dx": -4}
+    place: Spec = {"align": "right", "x": "width", "dx": -4}
     if not mark:
         return [
             _with(rows, line),

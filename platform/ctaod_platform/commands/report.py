@@ -29,7 +29,8 @@ def execute(arguments: argparse.Namespace) -> Outcome:
             f"{store.uri()}: no job has run in this store yet; run one, or name another with --store"
         )
     wanted = known if arguments.all else [_named(name, known) for name in arguments.studies] or known[:1]
-    summaries, chain = {}, []
+    summaries: dict[str, Any] = {}
+    chain = []
     for summary in (read_summary(store, each["id"]) for each in wanted):
         chain += summary.get("chain", [])
         summaries |= (
@@ -45,8 +46,12 @@ def execute(arguments: argparse.Namespace) -> Outcome:
         with reading(path := Path(arguments.output).absolute()):
             path.write_bytes(page)
         report = str(path)
-    else:  # the job's own report stays as it is
-        is_own = len(wanted) == 1 and budget == Budget()
+    else:  # the job's own report is replaced only by its like
+        is_own = (
+            len(wanted) == 1
+            and budget == Budget()
+            and not any(each["running"] for each in summaries.values())
+        )
         name = (
             study_file(wanted[0]["id"], "report.html")
             if is_own

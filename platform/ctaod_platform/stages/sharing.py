@@ -85,7 +85,8 @@ class _Group:
         self._report(News(self._images))
 
     def _compare(self, decision: Decision) -> None:
-        differs = wants_update(*self._thresholds, decision.signals) != decision.update
+        tau1, tau2 = self._thresholds
+        differs = wants_update(tau1, tau2, decision.signals) != decision.update
         if not differs.any():
             return
         self._measurement.method.runtime.synchronize()
@@ -102,9 +103,8 @@ class _Group:
         if "gap_ratio" not in steps.column_names:
             return np.zeros(len(self._followers), bool)
         signals = {name: steps[name].to_numpy() for name in steps.column_names if name != "domain"}
-        return np.array(
-            [(wants_update(*own, signals) != signals["updated"]).any() for own in self._thresholds.T], bool
-        )
+        decisions = (wants_update(tau1, tau2, signals) for tau1, tau2 in self._thresholds.T)
+        return np.array([(own != signals["updated"]).any() for own in decisions], np.bool_)
 
     def _follow(self, trials: Sequence[Trial]) -> None:
         self._followers = trials
