@@ -1,4 +1,4 @@
-"""What bf16 and the other shortcuts cost in mAP, on trained weights, beside the stock library in fp32.
+"""What bf16 costs in mAP, on trained weights.
 
 python benchmarks/precision.py DETECTOR DATASET [--images 200] [--short-side PX]
 """
@@ -6,9 +6,12 @@ python benchmarks/precision.py DETECTOR DATASET [--images 200] [--short-side PX]
 import argparse
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+
+import torch
 
 import cases
 from contenders import Work, our_stream, race, stock_stream
@@ -24,16 +27,18 @@ def rows(options: argparse.Namespace, folder: Path) -> Iterator[list[str]]:
     detector, runtime = load_detector(options.detector), Runtime.select()
     dataset = cases.first_images(options.dataset, "val", detector, options.images)
     side = options.short_side or detector.short_side
-    cases.cache_statistics(
-        detector, cases.first_images(options.dataset, "train", detector, 48), side, runtime, folder
-    )
+    if "align" in options.methods:
+        cases.cache_statistics(
+            detector, cases.first_images(options.dataset, "train", detector, 48), side, runtime, folder
+        )
     work = Work(options.detector, folder, [dataset], 4, side, runtime)
+    exact = replace(work, runtime=replace(runtime, dtype=torch.float32, compiles=False))
     for name in options.methods:
+        ours = partial(our_stream, name=name)
         stock = partial(stock_stream, adapts=name == "align", tuned=False)
-        turns = [each.turns[0] for each in race([partial(our_stream, name=name), stock], work)]
-        ours, theirs = (coco_scores(dataset, turn.found)["mAP"] for turn in turns if turn.found)
-        speeds = (f"{len(dataset) / turn.seconds:.3g}" for turn in turns)
-        yield [name, percent(ours, 2), percent(theirs, 2), f"{100 * (ours - theirs):+.2f}", *speeds]
+        outcomes = *race([ours], work), *race([ours, *[stock] * options.stock], exact)
+        scores = [coco_scores(dataset, found)["mAP"] for each in outcomes if (found := each.turns[0].found)]
+        yield [name, f"{100 * (scores[0] - scores[1]):+.2f}", *(percent(score, 2) for score in scores)]
 
 
 if __name__ == "__main__":
@@ -43,7 +48,11 @@ if __name__ == "__main__":
     parser.add_argument("--images", type=int, default=200)
     parser.add_argument("--short-side", type=int)
     parser.add_argument("--methods", nargs="+", choices=["direct", "align"], default=["direct", "align"])
+    parser.add_argument(
+        "--stock", action="store_true", help="also the stock library, which resizes and pads otherwise"
+    )
+    options = parser.parse_args()
     with TemporaryDirectory() as scratch:
-        header = ["Method", "mAP", "Stock, fp32", "Difference", "Images/s", "Stock's"]
-        print(table(header, found := list(rows(parser.parse_args(), Path(scratch)))))
-    sys.exit(any(abs(float(row[3])) > _MOST_POINTS for row in found))
+        found = list(rows(options, Path(scratch)))
+    print(table(["Method", "Difference", "mAP", "in fp32", *["Stock, fp32"] * options.stock], found))
+    sys.exit(any(abs(float(row[1])) > _MOST_POINTS for row in found))

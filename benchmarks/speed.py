@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,7 @@ from contenders import (
 from ctaod_core.data.images import resized_size
 from ctaod_core.detectors.checkpoints import detector_bytes
 from ctaod_core.detectors.loading import load_detector
+from ctaod_core.metrics.predictions import Predictions
 from ctaod_core.runtime import Runtime
 from ctaod_dashboards.tables import table
 
@@ -62,41 +64,49 @@ def prepare(name: str, options: argparse.Namespace, folder: Path, runtime: Runti
     return weights
 
 
-def shared_boxes(ours: Outcome, theirs: Outcome) -> float:
-    """The share of the baseline's best boxes that we find too, with their class and an IoU of 0.5."""
+def shared_boxes(ours: Predictions, theirs: Predictions) -> float:
+    """The share of their best boxes that we find too, with the same class and an IoU of 0.5."""
     hits = []
-    for own, other in ((a.found, b.found) for a, b in zip(ours.turns, theirs.turns, strict=True)):
-        assert own is not None and other is not None
-        for image in np.unique(other.image):
-            wanted = other.select(other.image == image).best_first()
-            wanted = wanted.select(np.arange(len(wanted.score)) < _BEST_BOXES)
-            found = own.select(own.image == image)
-            overlap = box_iou(torch.from_numpy(wanted.xyxy), torch.from_numpy(found.xyxy)).numpy()
-            hits += list(((overlap >= 0.5) & (wanted.label[:, None] == found.label)).any(1))
+    for image in np.unique(theirs.image):
+        wanted, found = theirs.select(theirs.image == image).best_first(), ours.select(ours.image == image)
+        wanted = wanted.select(np.arange(len(wanted.score)) < _BEST_BOXES)
+        overlap = box_iou(torch.from_numpy(wanted.xyxy), torch.from_numpy(found.xyxy)).numpy()
+        hits += list(((overlap >= 0.5) & (wanted.label[:, None] == found.label)).any(1))
     return float(np.mean(hits))
 
 
-def agreement(ours: Outcome, plain: Outcome, tuned: Outcome) -> str:
-    """Rounding reorders the boxes of random heads, so stock bf16's own share is given beside ours."""
-    said, last, other, agrees = [], ours.turns[-1], plain.turns[-1], True
-    if last.found is not None:
-        share = shared_boxes(ours, plain)
-        said.append(f"{share:.0%} of boxes (stock bf16: {shared_boxes(tuned, plain):.0%})")
+def stock_boxes(work: Work) -> Predictions | None:
+    """On the first timed images, padded as ours are: under random heads, other padding means other boxes."""
+    batch_size = 1 if work.runtime.has_free_shapes else work.batch_size
+    first = replace(
+        work,
+        turns=[work.turns[1].take(range(max(batch_size, min(4, len(work.turns[1])))))],
+        batch_size=batch_size,
+    )
+    return race([partial(stock_stream, adapts=False, tuned=False)], first)[0].turns[0].found
+
+
+def agreement(ours: Outcome, stock: Outcome, expected: Predictions | None) -> str:
+    said, agrees = [], True
+    if expected and (found := ours.turns[1].found):
+        said.append(f"{(share := shared_boxes(found, expected)):.0%} of boxes")
         agrees &= share >= _LEAST_SHARED_BOXES
-    if last.loss is not None and other.loss is not None:
-        said.append(f"loss within {(gap := abs(last.loss / other.loss - 1)):.0%}")
+    if (loss := ours.turns[-1].loss) and (other := stock.turns[-1].loss):
+        said.append(f"loss within {(gap := abs(loss / other - 1)):.0%}")
         agrees &= gap <= _MOST_LOSS_GAP
     return ("" if agrees else "NO: ") + ", ".join(said)
 
 
-def row(label: str, images: int, ours: Outcome, baselines: Sequence[Outcome]) -> list[str]:
+def row(
+    label: str, images: int, ours: Outcome, baselines: Sequence[Outcome], expected: Predictions | None = None
+) -> list[str]:
     return [
         label,
         *(f"{images / each.seconds:.3g}" for each in (ours, *baselines)),
         *(f"{each.seconds / ours.seconds:.2f}" for each in baselines),
         *(f"{each.megabytes:.0f}" for each in (ours, baselines[0])),
         f"{ours.warmup_seconds:.1f}",
-        agreement(ours, *baselines),
+        agreement(ours, baselines[0], expected),
     ]
 
 
@@ -143,11 +153,12 @@ def measure(
         # A GPU prepares much for each shape; a CPU's warm-up would only double the time.
         work = work_of(options.turns, 1 if runtime.device.type == "cpu" else options.turns * per_turn)
         direct = partial(our_stream, name="direct")
+        expected = stock_boxes(work) if {"direct", "align"} & set(options.work) else None
         for kind in options.work:
             if kind in ("direct", "align"):
                 stock = (partial(stock_stream, adapts=kind == "align", tuned=each) for each in (False, True))
                 ours, *baselines = race([partial(our_stream, name=kind), *stock], work)
-                yield row(f"{name} {kind}", options.turns * per_turn, ours, baselines)
+                yield row(f"{name} {kind}", options.turns * per_turn, ours, baselines, expected)
                 if name == "resnet50":
                     notes.append(f"{name} {limit_reached(kind, work, ours)}")
                 boxes = sum(len(turn.found.score) for turn in ours.turns[1:] if turn.found)
@@ -194,7 +205,7 @@ def main() -> int:
     print(
         f"{', '.join(runtime.describe().values())}; batch {options.batch_size}, side {options.short_side}\n"
     )
-    print(table(_HEADER, rows), "", *notes, sep="\n")
+    print(*[table(_HEADER, rows), ""] * bool(rows), *notes, sep="\n")
     return any(each[-1].startswith("NO") for each in rows)
 
 
