@@ -84,12 +84,15 @@ def _for_streams(choice: Mapping[str, Any], summary: Summary) -> Answer:
     remarks = [choice["reason"], _SELECTION_NOTES[choice.get("selection", summary["selection"])]]
     if trials[0]["params"]["stream"] in stream_names(summary, "validation"):
         remarks.append("Its figures are from the validation streams: it has not run on the reported ones.")
-    if len({trial["params"]["detector"] for trial in trials}) > 1:
-        remarks.append(f"The command is for the detector of {trials[0]['params']['stream']}.")
+    if (
+        len({trial["command"] for trial in trials if trial["params"]["seed"] == trials[0]["params"]["seed"]})
+        > 1
+    ):
+        remarks.append(f"The command is that of the stream {trials[0]['params']['stream']}.")
     verdict = ""
     if gain:
         effect = "helps" if gain["low"] > 0 else "harms" if gain["high"] < 0 else "does not clearly help"
-        verdict = f"Adaptation {effect} here."
+        verdict = f"Adaptation {effect} here." + " Direct-Test is better." * (effect == "harms")
         remarks.append("The gain is in points of mAP, with its 95% paired bootstrap interval.")
     baseline = [] if setting.method == "direct" else direct_counterparts(summary, trials)
     label = setting_label(setting.method, thresholds | choice["varied"])

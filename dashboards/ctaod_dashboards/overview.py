@@ -21,13 +21,15 @@ def answers_section(views: Sequence[StudyView]) -> Section:
     rows = []
     for view in views:
         name = view.summary["name"]
-        rows += [[name, view.state, *[""] * 4]] * (not view.answers)
+        rows += [[name, *[""] * 4, view.state]] * (not view.answers)
         for answer in view.answers:
             gain = next((value for fact, value in answer.facts.items() if fact.startswith("Gain")), "")
             mean, *costs = (answer.facts.get(fact, "") for fact in ("mAP", "FPS", "Updates"))
-            rows.append([", ".join(filter(None, (name, answer.subject))), answer.setting, mean, gain, *costs])
+            rows.append([", ".join(filter(None, (name, answer.subject))), mean, gain, *costs, answer.setting])
     about = "Each study's own streams and baseline, so compare the gains rather than the scores."
-    return Section("Recommended", about, [Table(["Study", "Setting", "mAP", "Gain", "FPS", "Updates"], rows)])
+    return Section(
+        "Recommended", about, [Table(["Study", "mAP (%)", "Gain", "FPS", "Updates", "Setting"], rows)]
+    )
 
 
 def chain_sections(chain: Chain) -> Iterator[Section]:

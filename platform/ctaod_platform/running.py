@@ -9,6 +9,7 @@ from ctaod_core.errors import InputError
 from ctaod_dashboards.view import StudyView
 from ctaod_platform.cluster.connection import Cluster
 from ctaod_platform.console import note
+from ctaod_platform.mlflow_views import saved_view
 from ctaod_platform.stages.trials import Trial
 from ctaod_platform.study import Study, Summary
 from ctaod_platform.summaries import SummaryWriter, described_streams
@@ -44,6 +45,12 @@ def _tracker(study: Study, writer: SummaryWriter) -> Tracker:
     tags = {"job": study.job, "data": "synthetic" if plan.synthetic else "real"}
     note(f"{plan.spec.name}: {study.trial_count} trial(s) on {tags['data']} data, stored in {store.uri()}")
     tracker = Tracker(store, plan.spec.name, study.id, dict(_flattened(plan.spec.plain())), tags)
+
+    varied = [
+        *getattr(plan.spec, "search", ()),
+        *(name for trial in study.known_trials for name in trial.varied),
+    ]
+    tracker.save_view(*saved_view(study.id, study.job, study.kind, varied))
 
     def track(trial: Trial) -> None:
         stream = {name: str(value) for name, value in streams[trial.stream].items()}

@@ -79,6 +79,9 @@ class Tracker(AbstractContextManager["Tracker"]):
             self._status = "FAILED"
         self._submit(self._log_trial, row, curves, stream, digest)
 
+    def save_view(self, key: str, value: str) -> None:
+        self._submit(lambda: self._client.set_experiment_tag(self._experiment, key, value))
+
     def log_warnings(self, trial_id: str, warnings: list[str]) -> None:
         if warnings:
             self._submit(
@@ -167,8 +170,10 @@ class Tracker(AbstractContextManager["Tracker"]):
         finished = row["status"] == "finished"
         own |= {key: row[key] for key in ("status", "error", "pruned") if key in row}
         own = {key: value[:4000] for key, value in own.items()}
+        # It is logged when it has ended, so this makes MLflow's duration that of its stream.
+        started = int(1000 * (time.time() - sum(domain["seconds"] for domain in row.get("domains", ()))))
         self._children[row["id"]] = self._client.create_run(
-            self._experiment, tags=self._tags | own, run_name=name
+            self._experiment, started, self._tags | own, name
         ).info
         run = self._children[row["id"]].run_id
         points = [(metric, value, 0) for metric, value in row["metrics"].items()]

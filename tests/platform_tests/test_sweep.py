@@ -188,9 +188,9 @@ def test_the_link_that_ui_prints_opens_the_comparison(result, folder, tab):
         try:
             link = next(line.strip() for line in server.stderr if "/#/experiments/" in line)
             next(line for line in server.stderr if "startup complete" in line)
-            page = tab(link, allowed=f"http://127.0.0.1:{port}/", width=1900)
+            page = tab(link, allowed=f"http://127.0.0.1:{port}/", width=2600)
             page.get_by_text("10 matching runs").wait_for(timeout=60_000)
-            names = page.locator(".ag-row [col-id*='Run Name'], .ag-row [col-id*='runName']")
+            names = page.locator(".ag-row [col-id*='Run Name']")
             names.nth(9).wait_for()
             assert {name.strip() for name in names.all_inner_texts()} == set(
                 map(trial_label, result["trials"])

@@ -83,7 +83,7 @@ def logarithmic(field: str, title: str, values: Iterable[float], most_ticks: int
     """With round ticks only: Vega would draw nine in each decade."""
     low, high = min(values := list(values), default=1) / 1.15, max(values, default=1) * 1.15
     decades = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
-    for steps in ((1, 1.5, 2, 3, 5, 7), (1, 2, 5), (1, 3), (1,)):
+    for steps in (range(1, 10), (1, 1.5, 2, 3, 5, 7), (1, 2, 5), (1, 3), (1,)):
         ticks = [tick for decade in decades for step in steps if low <= (tick := step * 10.0**decade) <= high]
         if len(ticks) <= most_ticks:
             break

@@ -46,6 +46,7 @@ def split_figures(summary: Summary) -> Iterator[Figure]:
         "With 95% paired bootstrap intervals over the images, which hold for these seeds alone. "
         "The tables also give intervals over the seeds.",
         {name: gains_chart(own) for name, own in gains.items() if own},
+        is_wide=True,
     )
     for metric, name, title in (
         ("mAP", "mAP", "Target mAP (%)"),
@@ -182,7 +183,7 @@ def _histogram(seeds: Sequence[dict[str, list[float]]]) -> Spec:
         for n, share in enumerate(shares)
     ]
     encoding = {
-        "x": number("from", "Weight", zero=True) | {"bin": "binned"},
+        "x": number("from", "Weight", zero=True) | {"bin": "binned", "axis": {"tickMinStep": 1}},
         "x2": {"field": "to"},
         "y": number("share", "Proposals (%)", zero=True),
         "tooltip": tooltip(**{"from": "From", "to": "To", "share": "Proposals (%)"}),

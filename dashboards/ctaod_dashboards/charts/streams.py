@@ -71,6 +71,7 @@ def stream_figures(summary: Summary, chosen: Sequence[Trial]) -> Iterator[Figure
         "Gain over Direct-Test",
         "With 95% paired bootstrap intervals. One that crosses zero is no clear help.",
         {name: gains_chart(own) for name, own in gains.items() if own},
+        is_wide=True,
     )
 
 

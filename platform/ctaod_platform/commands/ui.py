@@ -5,20 +5,16 @@ import os
 import re
 import sys
 from collections.abc import Iterator
-from urllib.parse import quote, urlencode
 
 from ctaod_core.errors import InputError
 from ctaod_platform.commands import Outcome
 from ctaod_platform.console import note
-from ctaod_platform.records import read_summary, stored_studies
+from ctaod_platform.mlflow_views import view_link
+from ctaod_platform.records import stored_studies
 from ctaod_platform.store import Store
 from ctaod_platform.tracking import local_folder, mlflow_client, tracking_uri
 
 _LINKS = 5
-_METRICS = {
-    "streams": ("mAP", "fps", "update_share", "peak_memory_mb"),
-    "splits": ("mAP", "held_out_mAP", "miss_rate", "fps", "peak_memory_mb"),
-}
 
 
 def execute(arguments: argparse.Namespace) -> Outcome:
@@ -52,16 +48,4 @@ def comparison_links(store: Store, address: str) -> Iterator[str]:
         except MlflowException as error:
             raise InputError(f"MLflow at {address} does not answer ({error.error_code})") from None
         if experiment:
-            summary = read_summary(store, study["id"])
-            varied = dict.fromkeys(name for trial in summary["trials"] for name in trial["varied"])
-            columns = [f"metrics.`{name}`" for name in _METRICS[summary["kind"]]]
-            columns += [f"params.`{name}`" for name in (summary["kind"].removesuffix("s"), *varied)]
-            query = {
-                "searchFilter": f"tags.`ctaod.study` = '{study['id']}' and tags.role != ''",
-                "orderByKey": "metrics.`mAP`",
-                "orderByAsc": "false",
-                "selectedColumns": ",".join(columns),
-                "compareRunsMode": "TABLE",
-            }
-            place = f"{address}/#/experiments/{experiment.experiment_id}/runs"
-            yield f"{study['name']}:\n  {place}?{urlencode(query, quote_via=quote)}\n"
+            yield f"{study['name']}:\n  {view_link(address, experiment.experiment_id, study['id'])}\n"
