@@ -28,6 +28,18 @@ settings.register_profile("quick", max_examples=40, derandomize=True, deadline=N
 settings.load_profile("quick")
 
 
+STARTS_RAY = {
+    f"test_{name}" for name in ("installed", "job_submission", "ray_train", "silence", "sweep", "sweep_all")
+}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A file's tests share a worker. So do all that start Ray: a submitted job joins any Ray it finds."""
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group("ray" if item.path.stem in STARTS_RAY else item.path.stem))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _never_the_users_store(tmp_path_factory):
     os.environ["CTAOD_STORE"] = str(tmp_path_factory.mktemp("default-store"))

@@ -22,6 +22,7 @@ class Search:
         self._rounds = iter(rounds(self))
         self._round: Iterator[Trial] = iter(())
         self._families: dict[object, list[Trial]] = {}
+        self._taken_early: set[str] = set()
         self._next: Trial | None = None
 
     def peek(self) -> Trial | None:
@@ -34,6 +35,9 @@ class Search:
                 self._round, self.is_done = iter(following or ()), following is None
                 for each in following if isinstance(following, list) else ():
                     self._families.setdefault((each.family or each.id, each.floor), []).append(each)
+            elif trial.id in self._taken_early:  # it is listed in its own place, as it is on a rerun
+                self._taken_early.remove(trial.id)
+                self.trials[trial.id] = self.trials.pop(trial.id)
             elif self._is_to_run(trial):
                 self._next = trial
         return self._next
@@ -47,6 +51,8 @@ class Search:
         """The next trial, and those of its round that can share its work. A lazy round offers none."""
         family = [first] if (first := self.take()) else []
         for trial in self._families.pop((first.family or first.id, first.floor), []) if first else ():
+            if trial.id not in self.trials:
+                self._taken_early.add(trial.id)
             if self._is_to_run(trial):
                 self.trials[trial.id] = trial
                 family.append(trial)

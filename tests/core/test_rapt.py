@@ -174,7 +174,7 @@ def test_a_batch_without_any_region_gives_no_loss_and_finite_signals():
     _, output, signals, _ = revised(
         tiny_detector(), images, targets._replace(xyxy=everywhere, ignore=targets.ignore | True)
     )
-    assert sum(output.mean_losses().values()) == 0 and all(each.isfinite() for each in signals.values())
+    assert sum(output.mean_losses().values()) == 0 and all(each.isfinite().all() for each in signals.values())
 
 
 @torch.no_grad()

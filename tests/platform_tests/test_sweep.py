@@ -192,7 +192,7 @@ def test_the_link_that_ui_prints_opens_the_comparison(result, folder, tab):
             page.get_by_text("10 matching runs").wait_for(timeout=60_000)
             names = page.locator(".ag-row [col-id*='Run Name']")
             names.nth(9).wait_for()
-            assert {name.strip() for name in names.all_inner_texts()} == set(
+            assert {name.splitlines()[-1].strip() for name in names.all_inner_texts()} == set(
                 map(trial_label, result["trials"])
             )
             headers = page.locator(".ag-header-cell").all_inner_texts()

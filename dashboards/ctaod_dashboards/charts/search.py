@@ -125,7 +125,7 @@ def explained_share(setting: Sequence[Any], metric: Sequence[float]) -> float:
         group = np.argsort(np.argsort(setting)) * max(round(len(setting) ** (1 / 3)), 2) // len(setting)
     values = np.array(metric) - np.mean(metric)
     between = (np.bincount(group, values) ** 2 / np.bincount(group)).sum()
-    return float(between / (values**2).sum()) if np.ptp(metric) else 0.0
+    return float(between / (values**2).sum()) if len(set(metric)) > 1 else 0.0
 
 
 def _thresholds(settings: Sequence[Setting], metric: str, chosen: Sequence[Trial]) -> Spec:
