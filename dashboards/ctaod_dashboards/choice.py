@@ -1,6 +1,5 @@
 """The setting with the best mAP within a budget of speed or updates."""
 
-from collections.abc import Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -8,11 +7,11 @@ from ctaod_dashboards.records import (
     Records,
     Summary,
     direct_counterparts,
+    settings_on,
     stream_names,
     trials_by_id,
-    trials_on,
 )
-from ctaod_dashboards.tradeoff import Setting, Trial, group_settings
+from ctaod_dashboards.tradeoff import Setting, Trial
 
 
 class Budget(NamedTuple):
@@ -34,7 +33,7 @@ class Budget(NamedTuple):
 def best_within(summary: Summary, budget: Budget, records: Records) -> dict[str, Any] | None:
     """Of a study on streams, in the form of a job's own recommendation. None if no setting qualifies."""
     validation = stream_names(summary, "validation")
-    validated = {_key(each.trials[0]): each for each in _complete(summary, validation)}
+    validated = {_key(each.trials[0]): each for each in settings_on(summary, validation)}
     reported = _reported_settings(summary)
     if "rows" in summary or not validation:
         candidates = reported
@@ -67,15 +66,9 @@ def _key(trial: Trial) -> object:
     return trial["params"]["method"], tuple(trial["varied"].items())
 
 
-def _complete(summary: Summary, streams: Sequence[str]) -> list[Setting]:
-    """Only means over the same streams can be compared."""
-    settings = group_settings(trials_on(summary, streams))
-    return [each for each in settings if {trial["params"]["stream"] for trial in each.trials} == set(streams)]
-
-
 def _reported_settings(summary: Summary) -> list[Setting]:
     streams = stream_names(summary, "reported")
-    settings = {_key(each.trials[0]): each for each in _complete(summary, streams)}
+    settings = {_key(each.trials[0]): each for each in settings_on(summary, streams)}
     # A row is one candidate, even where it has chosen another setting for each detector.
     for row in (row for row in summary.get("rows", ()) if len(row["streams"]) == len(streams)):
         trials = trials_by_id(summary, [each for cell in row["streams"].values() for each in cell["trials"]])

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import pyarrow as pa
 
 from ctaod_core.metrics.predictions import Predictions
-from ctaod_dashboards.tradeoff import Trial
+from ctaod_dashboards.tradeoff import Setting, Trial, group_settings
 
 Summary = Mapping[str, Any]
 
@@ -31,6 +31,12 @@ def stream_names(summary: Summary, role: str) -> list[str]:
 
 def trials_on(summary: Summary, streams: Sequence[str]) -> list[Trial]:
     return [trial for trial in summary["trials"] if trial["params"]["stream"] in streams]
+
+
+def settings_on(summary: Summary, streams: Sequence[str]) -> list[Setting]:
+    """Only means over the same streams can be compared."""
+    settings = group_settings(trials_on(summary, streams))
+    return [each for each in settings if {trial["params"]["stream"] for trial in each.trials} == set(streams)]
 
 
 def trials_by_id(summary: Summary, ids: Sequence[str]) -> list[Trial]:

@@ -19,10 +19,10 @@ from ctaod_dashboards.charts.drawing import (
     series,
     tooltip,
 )
-from ctaod_dashboards.records import Summary, stream_names, trials_on
+from ctaod_dashboards.records import Summary, settings_on, stream_names
 from ctaod_dashboards.stream_report import searched_role
 from ctaod_dashboards.stream_tables import row_label
-from ctaod_dashboards.tradeoff import Setting, Trial, group_settings, pareto_front
+from ctaod_dashboards.tradeoff import Setting, Trial, pareto_front
 
 _MOST_VARIANTS = 12
 
@@ -36,10 +36,7 @@ def settings_by_stream(summary: Summary) -> dict[str, list[Setting]]:
         for label, streams in (
             groups | {f"{name} ({role})": [name] for name in names[:_MOST_VARIANTS]}
         ).items():
-            settings = group_settings(trials_on(summary, streams))
-            found[label] = [
-                each for each in settings if len({t["params"]["stream"] for t in each.trials}) == len(streams)
-            ]
+            found[label] = settings_on(summary, streams)
     return {label: settings for label, settings in found.items() if len(settings) > 1}
 
 
