@@ -150,8 +150,7 @@ class StreamRun:
         return self.progress()._replace(seconds=time.perf_counter() - self._started)
 
     def _warm_up(self, images: Images) -> None:
-        # Compiled code may compile again for a new shape; eager code needs one warm-up in all.
-        if self._warm_shapes and (not self._method.is_compiled or images.pixels.shape in self._warm_shapes):
+        if self._warm_shapes and (self._runtime.has_free_shapes or images.pixels.shape in self._warm_shapes):
             return
         self._runtime.synchronize()
         with self.untimed():

@@ -1,8 +1,9 @@
 """What every adaptation method is. It sees images only: never labels, never domain boundaries."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ from ctaod_core.detectors.base import Detector
 from ctaod_core.detectors.precision import frozen_copy
 from ctaod_core.detectors.unpadded import unpadded
 from ctaod_core.errors import InputError
+from ctaod_core.graphs import Graphs, Seen
 from ctaod_core.runtime import Runtime
 from ctaod_core.settings import Settings
 
@@ -50,11 +52,11 @@ class Method(ABC):
         self.detector = frozen_copy(
             detector, context.runtime, backbone_as_trained=self.reads_backbone_layers()
         )
+        self._graphs = Graphs(context.runtime.device)
+        self._looks: list[CheckedCompile[..., Any]] = []
         self.state = self.build_state(context)
         self._initial_state = self.state_dict()
-        self._predict = CheckedCompile(
-            self._plain_predict, lambda found: found.scores[:, :10], enabled=context.runtime.compiles
-        )
+        self._predict = self.accelerated(self._plain_predict, lambda found: found.scores[:, :10])
 
     @classmethod
     def needed_part(cls, settings: Any) -> Part | None:
@@ -76,7 +78,23 @@ class Method(ABC):
 
     @property
     def is_compiled(self) -> bool:
-        return self._predict.is_compiled
+        return all(look.is_compiled for look in self._looks)
+
+    @property
+    def execution(self) -> str:
+        used = {"compiled": self.is_compiled, "CUDA graphs": self._graphs.is_enabled}
+        return ", ".join(name for name in used if used[name]) or "eager"
+
+    def accelerated(
+        self,
+        look: Callable[[Images], Seen],
+        probe: Callable[[Seen], Tensor],
+        learn: Callable[[Seen], Any] = lambda seen: None,
+        parameters: Sequence[Tensor] = (),
+    ) -> Callable[[Images], tuple[Seen, Callable[[], Any]]]:
+        """Compiled as by `CheckedCompile` and replayed as by `Graphs.run`, where the runtime does that."""
+        self._looks.append(CheckedCompile(look, probe, parameters, enabled=self.runtime.compiles))
+        return partial(self._graphs.run, look=self._looks[-1], learn=learn)
 
     def build_state(self, context: Context) -> nn.Module:
         return nn.Module()
@@ -88,12 +106,13 @@ class Method(ABC):
     @torch.no_grad()
     def predict(self, images: Images) -> Detections:
         """Detections with the present state, which does not change."""
-        return self._predict(images)
+        return self._predict(images)[0]
 
     def warm_up(self, images: Images) -> None:
         """Run every path once on this shape, and undo it."""
         before = self.state_dict()
-        self.exercise(images)
+        with self._graphs.recording():
+            self.exercise(images)
         self.load_state_dict(before)
 
     def exercise(self, images: Images) -> None:

@@ -10,7 +10,6 @@ from torch.nn import functional
 from ctaod_core.adaptation.method import Context, Method, Step
 from ctaod_core.adaptation.parts import Part, wrap
 from ctaod_core.adaptation.taps import Taps
-from ctaod_core.compilation import CheckedCompile
 from ctaod_core.data.records import Detections, Images
 
 
@@ -65,17 +64,11 @@ class Renormalising(Method):
         self._taps, self._share = Taps(), torch.zeros((), device=context.runtime.device)
         self._norms: list[Any] = Part.BATCH_NORMS.within(self.detector.backbone)[1:]
         wrap(self.detector.backbone, self._norms, lambda norm: _MixedNorm(norm, self._taps, self._share))
-        self._measure = CheckedCompile(
-            self._plain_measure, lambda result: result[1][-1], enabled=context.runtime.compiles
-        )
+        self._measure = self.accelerated(self._plain_measure, lambda result: result[1][-1])
         state = nn.ModuleList(self._norms if self.remembers else [])
         state.register_buffer("batches", batches := torch.tensor(0))
         self._batches = batches
         return state
-
-    @property
-    def is_compiled(self) -> bool:
-        return self._measure.is_compiled
 
     def predict(self, images: Images) -> Detections:
         return self._mixed(images)[0]
@@ -93,7 +86,7 @@ class Renormalising(Method):
     @torch.no_grad()
     def _mixed(self, images: Images) -> tuple[Detections, list[Tensor]]:
         self._share.fill_(self.share(len(images.pixels), int(self._batches) + 1))
-        return self._measure(images)
+        return self._measure(images)[0]
 
     def _plain_measure(self, images: Images) -> tuple[Detections, list[Tensor]]:
         with self._taps.listening(images) as statistics:

@@ -13,7 +13,6 @@ from ctaod_core.adaptation.methods import METHODS
 from ctaod_core.adaptation.optimizer import ClippedSgd, OptimizerSettings
 from ctaod_core.adaptation.parts import Part
 from ctaod_core.adaptation.trainable import unfrozen
-from ctaod_core.compilation import CheckedCompile
 from ctaod_core.data.records import Detections, Images
 from ctaod_core.errors import InputError
 
@@ -49,24 +48,18 @@ class ActMad(Method):
         if layers != len(source.moments):
             raise InputError("these activations were collected with another detector or other `layers`")
         self.optimizer = ClippedSgd(self.trained.parameters(), self.settings, context.batch_size)
-        self._measure = CheckedCompile(
+        self._measure = self.accelerated(
             self._plain_measure,
-            lambda result: result[1],
+            lambda seen: seen[1],
+            lambda seen: self.optimizer.step(seen[1]),
             list(self.trained),
-            enabled=context.runtime.compiles,
         )
         return nn.ModuleDict({"trained": self.trained, "optimizer": self.optimizer})
 
-    @property
-    def is_compiled(self) -> bool:
-        return self._measure.is_compiled
-
     @torch.enable_grad()
     def step(self, images: Images) -> Step:
-        detections, loss = self._measure(images)
-        return Step(
-            detections, True, {"activation_loss": loss.detach(), "non_finite": ~self.optimizer.step(loss)}
-        )
+        (detections, loss), learn = self._measure(images)
+        return Step(detections, True, {"activation_loss": loss.detach(), "non_finite": ~learn()})
 
     def _plain_measure(self, images: Images) -> tuple[Detections, Tensor]:
         with self._taps.listening(images) as losses:

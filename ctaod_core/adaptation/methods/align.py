@@ -1,7 +1,7 @@
 """Adaptors trained by feature alignment on every batch (Yoo et al., arXiv 2312.08875)."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from pydantic import model_validator
@@ -16,7 +16,6 @@ from ctaod_core.adaptation.presets import PRESETS, PresetName
 from ctaod_core.adaptation.schedules import Decision, Schedule
 from ctaod_core.adaptation.statistics import FEATURES, SourceSettings, SourceStatistics
 from ctaod_core.adaptation.trainable import TrainableSettings, make_trainable
-from ctaod_core.compilation import CheckedCompile
 from ctaod_core.data.records import Detections, Images, Regions
 from ctaod_core.detectors.unpadded import unpadded
 from ctaod_core.errors import InputError
@@ -32,6 +31,13 @@ class AlignSettings(OptimizerSettings, AlignmentSettings, SourceSettings, Traina
         if not isinstance(values, Mapping):
             return values
         return {**cls.known(PRESETS.get(str(values.get("preset")), {})), **values}
+
+
+class _Measured(NamedTuple):
+    detections: Detections
+    observation: Observation
+    image_loss: Tensor
+    finite: Tensor
 
 
 @METHODS.register("align")
@@ -63,11 +69,11 @@ class Align(Method):
         self.optimizer = ClippedSgd(self.trained.parameters(), self.settings, context.batch_size)
         self.schedule = self.build_schedule(statistics)
         self._tracks = getattr(self.settings, "while_skipping", "track") == "track"
-        self._measure = CheckedCompile(
+        self._measure = self.accelerated(
             self._plain_measure,
-            lambda result: result[1].image_terms,
+            lambda measured: measured.observation.image_terms,
+            self._learn,
             list(self.trained.parameters()),
-            enabled=context.runtime.compiles,
         )
         parts = ("trained", "alignment", "optimizer", "schedule")
         return nn.ModuleDict({part: getattr(self, part) for part in parts})
@@ -76,14 +82,12 @@ class Align(Method):
         may_update = self.schedule.may_update()
         if may_update or self._tracks:
             with torch.set_grad_enabled(may_update):
-                detections, observation = self._measure(images)
-                image_loss = self.alignment.image_loss(observation)
+                (detections, observation, image_loss, finite), learn = self._measure(images)
                 # Skipping is a host decision between the two pieces: a zeroed loss would save nothing.
                 decision = self.schedule.decide(image_loss) if may_update else Decision(False, {})
                 signals: dict[str, Tensor | float] = {"image_loss": image_loss.detach(), **decision.signals}
-                finite = observation.image_terms.isfinite().all() & observation.class_means.isfinite().all()
                 if decision.update:
-                    learnt, losses = self._learn(observation, image_loss)
+                    learnt, losses = learn()
                     finite, signals = finite & learnt, signals | losses
                 else:
                     self.alignment.commit(observation)
@@ -96,28 +100,25 @@ class Align(Method):
 
     @torch.enable_grad()
     def exercise(self, images: Images) -> None:
-        observation = self._measure(images)[1]
-        self._learn(observation, self.alignment.image_loss(observation))
-        del observation
+        self._measure(images)[1]()
         if self.schedule.skips_in_advance:
             with torch.no_grad():
                 (self._measure if self._tracks else self.predict)(images)
 
-    @property
-    def is_compiled(self) -> bool:
-        return self._measure.is_compiled
-
-    def _plain_measure(self, images: Images) -> tuple[Detections, Observation]:
+    def _plain_measure(self, images: Images) -> _Measured:
         def look(group: Images) -> tuple[Detections, list[Tensor], Regions]:
             with self.runtime.autocast():
                 maps, regions, *_ = self.detector(group)
             return self.detector.detect(group, regions), [each.pooled() for each in maps], regions
 
         detections, pooled, regions = unpadded(look, self.runtime, images)
-        return detections, self.alignment.observe(pooled, regions)
+        observation = self.alignment.observe(pooled, regions)
+        finite = observation.image_terms.isfinite().all() & observation.class_means.isfinite().all()
+        return _Measured(detections, observation, self.alignment.image_loss(observation), finite)
 
-    def _learn(self, observation: Observation, image_loss: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+    def _learn(self, measured: _Measured) -> tuple[Tensor, dict[str, Tensor]]:
         """Whether the gradient was finite, and the losses besides the image loss."""
+        _, observation, image_loss, _ = measured
         if not self.settings.object_loss:
             finite = self.optimizer.step(image_loss)
             self.alignment.commit(observation)

@@ -90,7 +90,7 @@ class Measurement:
 
     def result(self) -> Result:
         metrics = self._trial.metrics(self.domains, self._stream, self._store, self._cost)
-        step = "compiled" if self.method.is_compiled else "eager"
+        step = self.method.execution
         pruned = reason_to_prune(self.domains, self._trial.floor)
         return {
             "metrics": metrics | {"peak_memory_mb": self._peak()},
