@@ -193,6 +193,13 @@ def planned(job, values, store, *settings):
     return JOBS[job]().plan(spec, Store(str(store)), "cpu")
 
 
+def rewrite(path, text):
+    """A stored JSON file, as if a job had written this."""
+    from ctaod_platform.seals import sealed
+
+    path.write_bytes(sealed(path.name, text.encode()))
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

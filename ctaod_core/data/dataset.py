@@ -15,7 +15,7 @@ from PIL import Image
 
 from ctaod_core.data.containers import read_member, require_image_sized
 from ctaod_core.data.files import reading
-from ctaod_core.data.images import decode
+from ctaod_core.data.images import decode, image_digest
 from ctaod_core.errors import InputError, unknown_name
 
 ANY_CLASS = -1  # after relabelling: an ignore region that applies to every class
@@ -124,7 +124,12 @@ class Dataset:
             return read_member(self.value("path", row), member)
         with reading(path := Path(self.value("path", row))):
             require_image_sized(path.stat().st_size)
-            return path.read_bytes()
+            encoded = path.read_bytes()
+        if (known := self.value("digest", row)) and known != image_digest(encoded):
+            raise InputError(
+                f"{path}: not the image that was indexed; it has changed, or differs between machines"
+            )
+        return encoded
 
     def image(self, row: int, encoded: bytes | None = None) -> Image.Image:
         """The row's image, or `encoded` in its place, turned as its boxes expect."""

@@ -1,5 +1,6 @@
 """Decoding and resizing of single images."""
 
+import hashlib
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -69,6 +70,10 @@ def decode(encoded: bytes, name: str, size: tuple[int, int] | None = None) -> Im
         if image.mode.startswith("I"):  # 16-bit grey, which Pillow's own conversion would clip to white
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
         return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def image_digest(encoded: bytes) -> str:
+    return hashlib.sha256(encoded).hexdigest()[:32]
 
 
 def encode_losslessly(image: Image.Image) -> bytes:

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from ctaod_core.data.dataset import Dataset
 from ctaod_core.data.files import signature
-from ctaod_core.data.images import checked_size
+from ctaod_core.data.images import checked_size, image_digest
 from ctaod_core.errors import InputError
 from ctaod_core.hashing import content_key
 from ctaod_core.progress import Advance, no_progress
@@ -52,7 +52,7 @@ def scan_image(dataset: Dataset, row: int) -> dict[str, Any]:
         "height": height,
         "width": width,
         "turned": turned,
-        "digest": hashlib.sha256(encoded).hexdigest()[:32],
+        "digest": image_digest(encoded),
     }
 
 

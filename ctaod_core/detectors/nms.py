@@ -18,7 +18,7 @@ def survivors(boxes: Tensor, groups: Tensor, valid: Tensor, threshold: float) ->
 
     `boxes` (G, N, 4) are sorted best first. Only boxes with equal `groups` (G, N) suppress each other.
     """
-    if boxes.is_cuda and _kernel_agrees(boxes.device):
+    if boxes.is_cuda and kernel_agrees(boxes.device):
         from ctaod_core.kernels.nms import survivors_by_triton
 
         return survivors_by_triton(boxes, groups, valid, threshold)
@@ -46,7 +46,7 @@ def survivors_by_torchvision(boxes: Tensor, groups: Tensor, valid: Tensor, thres
 
 
 @functools.cache
-def _kernel_agrees(device: torch.device) -> bool:
+def kernel_agrees(device: torch.device) -> bool:
     """The Triton kernel needs no host synchronisation, and is used once it has matched torchvision here."""
     generator = torch.Generator().manual_seed(0)
     corners = torch.randint(0, 40, (2, 300, 2), generator=generator).float()

@@ -2,8 +2,7 @@
 
 import json
 import shlex
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ctaod_platform.specs import DatasetSpec
@@ -11,7 +10,9 @@ from ctaod_platform.stages.trials import Trial
 from ctaod_platform.store import Store
 
 
-def adapt_command(trial: Trial, sources: Sequence[DatasetSpec], data_root: Path, store: Store) -> str:
+def adapt_command(
+    trial: Trial, sources: Sequence[DatasetSpec], locate: Callable[[str], str], store: Store
+) -> str:
     """The command takes one source: the first that is on disk."""
     given = trial.model.given
     words = ["ctaod", "adapt", "--detector", given.weights if given else store.uri(trial.model.file)]
@@ -24,22 +25,19 @@ def adapt_command(trial: Trial, sources: Sequence[DatasetSpec], data_root: Path,
         source = next((each for each in sources if each.path), None)
         words += [
             "--source",
-            str(data_root / Path(str(source.path)).expanduser()) if source else "SOURCE_DATASET",
+            locate(str(source.path)) if source else "SOURCE_DATASET",
         ]
         own = (
             source.model_dump(mode="json", exclude_defaults=True, exclude={"path", "repeat"})
             if source
             else {}
         )
-        own |= {"images": str(data_root / Path(own["images"]).expanduser())} if "images" in own else {}
+        own |= {"images": locate(own["images"])} if "images" in own else {}
         values |= {f"source.{name}": value for name, value in own.items()}
     words += ["--target", "YOUR_IMAGES", "--method", trial.method, *["--set"] * bool(values)]
-    cautions = ["copy the model to this machine first"] * (not given and not store.is_local)
-    cautions += [f"the trial took its statistics from {len(sources)} sources"] * bool(
-        trial.statistics and len(sources) > 1
-    )
     line = shlex.join([*words, *(f"{name}={_yaml(value)}" for name, value in values.items())])
-    return f"{line}  # {'; '.join(cautions)}" if cautions else line
+    has_others = trial.statistics and len(sources) > 1
+    return f"{line}  # the trial took its statistics from {len(sources)} sources" if has_others else line
 
 
 def _yaml(value: Any) -> str:

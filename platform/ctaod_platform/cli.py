@@ -1,4 +1,4 @@
-"""The `ctaod` command. Exit status: 0, 1 if a trial failed, 2 for bad input."""
+"""The `ctaod` command. Exit status: 0, 1 if a trial or a service failed, 2 for bad input."""
 
 import argparse
 import importlib
@@ -10,7 +10,10 @@ from pathlib import Path
 
 from ctaod_core.errors import InputError
 from ctaod_dashboards.tables import printable
+from ctaod_platform.commands import Outcome
 from ctaod_platform.console import note, stdout_to_stderr
+from ctaod_platform.failures import Lost, Unavailable
+from ctaod_platform.stopping import exit_status, stoppable
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -140,24 +143,70 @@ def _parser() -> argparse.ArgumentParser:
     )
     head = commands.add_parser("head", help="start a local Ray head for `ray job submit`, on loopback")
     head.add_argument("--port", type=int, default=8265)
+
+    doctor = commands.add_parser(
+        "doctor",
+        parents=[store, as_json],
+        help="check the cluster, GPUs, store, MLflow and data from each node",
+    )
+    doctor.add_argument(
+        "paths", nargs="*", metavar="PATH", help="datasets, from CTAOD_DATA (default: itself)"
+    )
+    doctor.add_argument(
+        "--wait",
+        type=float,
+        default=900,
+        metavar="SECONDS",
+        help="for the autoscaler's first node (default: 900)",
+    )
+    commands.add_parser(
+        "track", parents=[store, as_json], help="rebuild or mend MLflow's runs from the store"
+    )
+    cache = commands.add_parser("cache", help="list, verify or prune the store's files")
+    actions = cache.add_subparsers(dest="action", required=True)
+    listed = actions.add_parser(
+        "list", parents=[store, as_json], help="each kind's size, or some kinds' files"
+    )
+    actions.add_parser(
+        "verify", parents=[store, as_json], help="check every file, and set damaged ones aside"
+    )
+    prune = actions.add_parser("prune", parents=[store, as_json], help="delete what a job can build again")
+    for action in (listed, prune):
+        action.add_argument("kinds", nargs="*", metavar="KIND", help="such as shards (default: all)")
+    prune.add_argument("--older-than", type=float, default=7, metavar="DAYS", help="default: 7")
+    prune.add_argument("--dry-run", action="store_true", help="only show what would go")
     return parser
+
+
+def _execute(arguments: argparse.Namespace) -> Outcome:
+    # Imported on use: `--help` needs no PyTorch, and `adapt` no Ray.
+    command, rebuilt = importlib.import_module(f"ctaod_platform.commands.{arguments.command}"), set()
+    while True:
+        try:
+            outcome: Outcome = command.execute(arguments)
+            return outcome
+        except Lost as error:  # Starting again builds whatever the store lacks, and nothing else.
+            if str(error) in rebuilt or arguments.command not in ("run", "adapt"):
+                raise Unavailable(f"{error}; run the study's job again") from None
+            rebuilt.add(str(error))
+            note(f"{error}; building it again")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     try:
-        with stdout_to_stderr():
-            # Imported on use: `--help` needs no PyTorch, and `adapt` no Ray.
-            outcome = importlib.import_module(f"ctaod_platform.commands.{arguments.command}").execute(
-                arguments
-            )
+        with stoppable(), stdout_to_stderr():
+            outcome = _execute(arguments)
     except InputError as error:
         note(f"error: {error}")
         return 2
-    except KeyboardInterrupt:
+    except Unavailable as error:
+        note(f"error: {error}")
+        return 1
+    except KeyboardInterrupt as stop:
         note("Stopped. Finished work is in the store; the same command continues from there.")
-        return 130
+        return exit_status(stop)
     sys.stdout.write(
         json.dumps(outcome.value, allow_nan=False) + "\n"
         if getattr(arguments, "json", False)

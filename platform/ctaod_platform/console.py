@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,10 +13,15 @@ from tqdm import tqdm
 from ctaod_dashboards.tables import printable
 
 _LOG_INTERVAL_SECONDS = 15
+_CREDENTIALS = re.compile(r"(?<=://)(?:[^/\s]*|[^/@:\s]*:[^@\s]*)@")  # a secret may hold a slash
+
+
+def without_credentials(text: str) -> str:
+    return _CREDENTIALS.sub("", text)
 
 
 def note(message: str) -> None:
-    tqdm.write(printable(message), file=sys.stderr)
+    tqdm.write(printable(without_credentials(message)), file=sys.stderr)
 
 
 class _Lines(io.StringIO):

@@ -12,15 +12,15 @@ from ctaod_core.metrics.bootstrap import bootstrap_scores
 from ctaod_platform.console import progress
 from ctaod_platform.stages import stage_key
 from ctaod_platform.stages.trial_files import read_predictions
-from ctaod_platform.store import Store
+from ctaod_platform.store import Store, if_stored
 
 _MAX_THREADS = 8  # each holds a domain's matches
 
 
 def draws_of(store: Store, trial_id: str, domains: Iterable[Dataset], metric: str) -> NDArray[np.float64]:
     """`domains` are the first of the trial's stream. They are not read if the store has the draws."""
-    if store.exists(name := f"draws/{stage_key('draws', trial_id)}.json"):
-        return np.array(store.read_json(name))
+    if stored := if_stored(store.read_json, name := f"draws/{stage_key('draws', trial_id)}.json"):
+        return np.array(stored["mAP"])
     labelled = {position: own for position, own in enumerate(domains) if not own.objects.ignore.all()}
 
     def of_domain(position: int) -> NDArray[np.float64]:
@@ -35,5 +35,5 @@ def draws_of(store: Store, trial_id: str, domains: Iterable[Dataset], metric: st
             scores.append(own)
             bar.update()
     draws: NDArray[np.float64] = np.mean(scores, 0)
-    store.write_json(name, draws.tolist())
+    store.write_json(name, {"mAP": draws.tolist()})
     return draws

@@ -1,6 +1,7 @@
 """Expanding a study into stages. All input is checked here, before anything long starts."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from ctaod_core.adaptation.methods import METHODS
@@ -45,7 +46,7 @@ class Plan(Stages):
 
     def __init__(self, spec: StudySpec, store: Store, device: DeviceName) -> None:
         super().__init__(spec, store, device)
-        self.datasets.require(spec.all_datasets())
+        self.datasets.require(spec.all_datasets(self.datasets.resolve))
         self.setups: dict[str, Setup] = {}
         self._given: dict[WeightsSpec, SourceModel] = {}
         self._samples: dict[object, tuple[Dataset, str]] = {}
@@ -54,7 +55,7 @@ class Plan(Stages):
     def add_streams(self, specs: Sequence[StreamSpec]) -> None:
         # The cheapest checks first: loading a detector can mean a download.
         targets = {
-            each.model_dump_json(): each for spec in specs for each in spec.datasets(self.datasets.root)
+            each.model_dump_json(): each for spec in specs for each in spec.datasets(self.datasets.resolve)
         }
         for target in targets.values():
             if target.path:
@@ -84,6 +85,10 @@ class Plan(Stages):
 
     def describe(self, stream: str) -> dict[str, Any]:
         return {**super().describe(stream), "backbone": self.setups[stream].model.backbone}
+
+    def local_paths(self) -> set[str]:
+        weights = {model.given.weights for model in self._given.values() if model.given}
+        return super().local_paths() | {each for each in weights if Path(each).is_absolute()}
 
     def sources_of(self, stream: str) -> tuple[DatasetSpec, ...]:
         return self.setups[stream].sources

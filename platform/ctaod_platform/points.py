@@ -11,7 +11,7 @@ from ctaod_platform.search import Search
 from ctaod_platform.spaces import Point, Range, Space, grid
 from ctaod_platform.stages.trial_files import Result, status_of
 from ctaod_platform.stages.trials import Trial
-from ctaod_platform.store import Store
+from ctaod_platform.store import Store, if_stored
 
 _ASKS_PER_POINT = 20  # a small space runs out of new points
 
@@ -35,13 +35,10 @@ class Points:
         """Without a `budget`, the whole grid. `integers` names the settings that take whole numbers."""
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         self._store, self._log_file, self._objectives = store, log_file, objectives
-        known = (
-            list(grid(space))
-            if budget is None
-            else store.read_json(log_file)
-            if store.exists(log_file)
-            else []
-        )
+        if budget is None:
+            known = list(grid(space))
+        else:
+            known = (if_stored(store.read_json, log_file) or {"points": []})["points"]
         self._log: list[Point] = known
         self.budget = len(known) if budget is None else budget
         self.known = known[: self.budget]
@@ -85,7 +82,7 @@ class Points:
                 self.asked.append(point)
                 if not replaying:
                     self._log.append(point)
-                    self._store.write_json(self._log_file, self._log)
+                    self._store.write_json(self._log_file, {"points": self._log})
                 return proposal, point
             self.study.tell(proposal, state=optuna.trial.TrialState.FAIL)
         self.budget = len(self.asked)

@@ -9,13 +9,14 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from ctaod_core.data.dataset import Dataset
+from ctaod_core.errors import InputError
 from ctaod_core.metrics.bootstrap import paired_gain_of
 from ctaod_core.metrics.predictions import Predictions
 from ctaod_dashboards.records import Summary
 from ctaod_dashboards.tradeoff import Trial
 from ctaod_platform.draws import draws_of
 from ctaod_platform.stages.trial_files import read_predictions, result_file, steps_file
-from ctaod_platform.store import Store
+from ctaod_platform.store import Store, if_stored
 
 
 def study_file(study_id: str, name: str) -> str:
@@ -25,17 +26,24 @@ def study_file(study_id: str, name: str) -> str:
 def stored_studies(store: Store) -> list[dict[str, Any]]:
     """Each one's `id`, `name` and `job`; the one that was started last comes first."""
     names = [study_file(folder, "study.json") for folder in store.names_in("studies")]
-    return sorted(
-        (store.read_json(name) for name in names if store.exists(name)), key=lambda each: -each["started"]
-    )
+    studies = filter(None, (if_stored(store.read_json, name) for name in names))
+    return sorted(studies, key=lambda each: -each["started"])
+
+
+def require_studies(store: Store) -> list[dict[str, Any]]:
+    if not (known := stored_studies(store)):
+        raise InputError(
+            f"{store.uri()}: no job has run in this store yet; run one, or name another with --store"
+        )
+    return known
 
 
 def read_summary(store: Store, study_id: str) -> dict[str, Any]:
     """With the results that have come in since a running study last wrote it."""
     summary: dict[str, Any] = store.read_json(study_file(study_id, "summary.json"))
     for trial in summary["trials"]:
-        if trial["status"] == "planned" and store.exists(name := result_file(trial["id"])):
-            trial |= {**store.read_json(name), "params": trial["params"], "status": "finished"}
+        if trial["status"] == "planned" and (result := if_stored(store.read_json, result_file(trial["id"]))):
+            trial |= {**result, "params": trial["params"], "status": "finished"}
     return summary
 
 
@@ -51,8 +59,8 @@ class StoreRecords:
         return read_predictions(self._store, trial["id"], position)
 
     def samples(self, summary: Summary) -> Sequence[Mapping[str, Any]]:
-        name = study_file(summary["id"], "samples.json")
-        return list(self._store.read_json(name)) if self._store.exists(name) else []
+        stored = if_stored(self._store.read_json, study_file(summary["id"], "samples.json"))
+        return stored["samples"] if stored else []
 
     def gain(self, summary: Summary, trials: Sequence[Trial], others: Sequence[Trial]) -> dict[str, float]:
         metrics = {stream["name"]: stream["metric"] for stream in summary["streams"]}

@@ -76,6 +76,7 @@ class Search:
             "id": trial.id,
             "params": trial.params(),
             "varied": trial.varied,
+            "training": None if trial.model.given else trial.model.record_file,
             "status": status_of(result) if result else "planned",
         }
         return {"metrics": {}, **result, **about, "cached": trial.id in self.cached}

@@ -83,7 +83,7 @@ def _spare_streams(spec: SelectingSpec, plan: Plan) -> Iterator[StreamSpec]:
         options = [
             (stream, domain, dataset)
             for stream in streams
-            for domain, dataset in zip(stream.domains, stream.datasets(plan.datasets.root), strict=True)
+            for domain, dataset in zip(stream.domains, stream.datasets(plan.datasets.resolve), strict=True)
         ]
         stream, _, dataset = next((each for each in options if is_clean(each[1])), options[-1])
         yield StreamSpec.model_validate(

@@ -147,6 +147,7 @@ class Resources(Settings):
     )
     checkpoint_steps: PositiveInt = 500  # of a training
     checkpoint_seconds: float = Field(300, ge=0)  # of a trial
+    wait_seconds: float = Field(1800, ge=0)  # for nodes that are not there
     compile: bool | None = None  # default: on a GPU, for a run that is long enough
 
 

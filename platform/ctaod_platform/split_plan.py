@@ -91,7 +91,7 @@ class SplitPlan(Stages):
         return trials
 
     def _datasets_of(self, domains: Sequence[DomainSpec]) -> list[DatasetSpec]:
-        return StreamSpec(name="domains", domains=tuple(domains)).datasets(self.datasets.root)
+        return StreamSpec(name="domains", domains=tuple(domains)).datasets(self.datasets.resolve)
 
     def _add(self, split: SplitSpec) -> None:
         trained_on, held_out = list(split.sources), list(split.held_out)

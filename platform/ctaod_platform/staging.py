@@ -1,5 +1,6 @@
 """The stages that a study needs before its trials can run, and which of them the store lacks."""
 
+from collections.abc import Container
 from typing import Any
 
 from ctaod_core.runtime import DeviceName
@@ -50,6 +51,16 @@ class Stages:
         """Adds its training to the stages."""
         training = self.checked_training(recipe)
         return self.trainings.setdefault(training.model.key, training).model
+
+    def local_paths(self) -> set[str]:
+        """Some of the files that every node must see as the driver does."""
+        return self.datasets.local_paths
+
+    def forget_statistics_of(self, models: Container[str]) -> None:
+        """Of models that are about to be trained: any that exist are of weights that were deleted."""
+        for stage in self.statistics.values():
+            if stage.model.key in models and not stage.model.is_in(self.store):
+                self.store.delete(stage.name)
 
     def missing_shards(self) -> list[Shard]:
         return [shard for shard in self.shards.values() if not self.store.exists(shard.name)]

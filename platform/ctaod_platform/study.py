@@ -43,7 +43,9 @@ def describe_study(study: Study, cluster: Cluster) -> tuple[Summary, str]:
         "source statistics": (len(plan.statistics), len(plan.missing_statistics())),
         "trials": (study.trial_count, study.trial_count - len(cached)),
     }
-    cpus, gpus = cluster.trial_resources()
+    (cpus, gpus, _), at_once = cluster.capacity.trial, cluster.capacity.concurrent_trials
+    missing = [each.recipe.training.batch_size for each in plan.missing_trainings()]
+    trainings = sorted({cluster.capacity.training(batch_size, len(missing)) for batch_size in missing})
     summary = {
         "name": plan.spec.name,
         "synthetic": plan.synthetic,
@@ -54,7 +56,8 @@ def describe_study(study: Study, cluster: Cluster) -> tuple[Summary, str]:
         "resources": {
             "cpus_per_trial": cpus,
             "gpus_per_trial": gpus,
-            "concurrent_trials": cluster.concurrent_trials(),
+            "concurrent_trials": at_once,
+            "training": [need._asdict() for need in trainings],
         },
         "trials": [
             {
@@ -70,6 +73,7 @@ def describe_study(study: Study, cluster: Cluster) -> tuple[Summary, str]:
     lines = [
         f"{plan.spec.name} in {store.uri()}" + (f". {SYNTHETIC_NOTE}" if plan.synthetic else ""),
         table(["Stage", "Total", "Cached", "To build"], rows),
-        f"A trial takes {cpus} CPU(s) and {gpus:g} GPU(s); {cluster.concurrent_trials()} run at a time.",
+        f"A trial takes {cpus} CPU(s) and {gpus:g} GPU(s); up to {at_once} run at a time.",
+        *(f"A training takes {need}." for need in trainings),
     ]
     return summary, "\n\n".join(lines) + "\n"

@@ -1,7 +1,7 @@
 """Streams and studies, as configs write them. docs/configs.md describes them for users."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -12,6 +12,7 @@ from ctaod_core.data.protocols import NAMED_STREAMS
 from ctaod_core.data.streams import Metric
 from ctaod_core.errors import unknown_name
 from ctaod_core.settings import Seed, Settings
+from ctaod_platform.filesystems import is_uri
 from ctaod_platform.specs import (
     Attributes,
     DatasetSpec,
@@ -105,15 +106,17 @@ class StreamSpec(Settings):
             raise ValueError("`gradual` changes the severity of corruptions, and this stream has none")
         return self
 
-    def datasets(self, root: Path) -> list[DatasetSpec]:
-        """One for each domain. `root` is where relative dataset paths start."""
+    def datasets(self, resolve: Callable[[str], Path]) -> list[DatasetSpec]:
+        """One for each domain. `resolve` finds a dataset's path on this machine."""
         found = []
         for domain in self.domains:
             dataset = domain.dataset or self.dataset
             assert dataset is not None
             changes: dict[str, Any] = {"where": dataset.where | domain.where}
-            if domain.images:
-                path = root / Path(dataset.path or "").expanduser()
+            if domain.images and is_uri(domain.images):
+                changes["images"] = domain.images
+            elif domain.images:
+                path = resolve(dataset.path or "")
                 changes["images"] = str(
                     (path.parent if path.is_file() else path) / Path(domain.images).expanduser()
                 )
@@ -168,9 +171,9 @@ class StudySpec(JobSpec):
     def training_batches(self) -> set[int]:
         return {recipe.training.batch_size for recipe in self.recipes()}
 
-    def all_datasets(self) -> Iterator[DatasetSpec]:
+    def all_datasets(self, resolve: Callable[[str], Path]) -> Iterator[DatasetSpec]:
         for stream in self.all_streams():
-            yield from stream.datasets(Path(self.data_root).expanduser().absolute())
+            yield from stream.datasets(resolve)
             yield from self.sources_of(stream)
         for recipe in self.recipes():
             yield from (*recipe.datasets, *recipe.held_out)

@@ -73,7 +73,7 @@ def assert_same(found, expected, tolerance):
 
 
 def test_the_nms_kernel_is_used():
-    assert nms._kernel_agrees(on_gpu().device)
+    assert nms.kernel_agrees(on_gpu().device)
 
 
 @pytest.mark.parametrize("name", METHODS.names())

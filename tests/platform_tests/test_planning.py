@@ -3,18 +3,14 @@
 import json
 import re
 import shutil
-import time
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from ctaod_core.errors import InputError
 from ctaod_core.settings import parse_settings
 from ctaod_platform.cli import main
 from ctaod_platform.commands.run import study_config
 from ctaod_platform.config import read_config
 from ctaod_platform.jobs import JOBS
-from ctaod_platform.lease import lease
 from ctaod_platform.stages.trial_files import result_file
 from ctaod_platform.store import Store
 from support import ROOT, planned, scenes
@@ -155,26 +151,3 @@ def test_a_domain_may_come_again_and_a_pause_may_get_its_period_from_the_search(
     )
     assert [domain.name for domain in study.plan.streams["noisy"].domains] == ["fog", "clean", "fog-2"]
     assert len(study.plan.shards) == 1
-
-
-def test_a_lease_excludes_a_live_holder_and_outlasts_a_dead_one(tmp_path, monkeypatch):
-    monkeypatch.setattr("ctaod_platform.lease.RENEW_SECONDS", 0.1)
-    store, events = Store(str(tmp_path)), []
-    store.write("held/lease", b"of a job that died")
-
-    def work(delay):
-        time.sleep(delay)
-        with lease(store, "held"):
-            events.append("in")
-            time.sleep(2)  # longer than it takes to give up on a dead holder
-            events.append("out")
-
-    with ThreadPoolExecutor(2) as pool:
-        list(pool.map(work, [0, 0.5]))
-    assert events == ["in", "out", "in", "out"]
-
-
-def test_a_newer_store_is_refused(tmp_path):
-    (tmp_path / "format.json").write_text('{"version": 99}')
-    with pytest.raises(InputError, match="newer ctaod"):
-        Store(str(tmp_path))

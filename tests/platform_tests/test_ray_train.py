@@ -1,3 +1,4 @@
+import io
 import json
 import os
 import subprocess
@@ -12,6 +13,8 @@ import torch
 from ctaod_core.training.batches import TrainingBatches
 from ctaod_core.training.loop import Trainer
 from ctaod_core.training.settings import TrainingSettings
+from ctaod_platform.seals import sealed
+from ctaod_platform.stages.checkpoints import as_tensor
 from support import CLASSES, FP32, ROOT, TINY_MODEL, quiet_environment, run_job, scenes, tiny_detector
 
 pytestmark = pytest.mark.skipif(os.cpu_count() < 2, reason="needs two CPUs")
@@ -78,21 +81,16 @@ def test_a_killed_job_continues_from_its_checkpoint(tmp_path):
     arguments = config(tmp_path, 150, training_workers=2, checkpoint_steps=20)
     command = [sys.executable, ROOT / "jobs/train_source.py", *arguments]
     with subprocess.Popen(command, env=quiet_environment(tmp_path / "home")) as job:
-        # A checkpoint counts once Ray's controller has listed it, which is after the worker has written it.
-        snapshot = "store/scratch/train-*/checkpoint_manager_snapshot.json"
-        while not any("checkpoint_dir_name" in path.read_text() for path in tmp_path.glob(snapshot)):
+        while not (saved := list(tmp_path.glob("store/models/*/checkpoint.safetensors"))):
             assert job.poll() is None
             time.sleep(0.05)
         for process in [psutil.Process(job.pid), *psutil.Process(job.pid).children(recursive=True)]:
             process.kill()
     # Mark the saved curve: only a run that resumed can end with the mark.
-    for path in tmp_path.glob("store/scratch/train-*/checkpoint_*/state.pt"):
-        try:
-            state = torch.load(path, weights_only=True)
-        except (RuntimeError, EOFError, OSError):
-            continue  # the one that was being written
-        state["curve"][0]["class"] = -1.0
-        torch.save(state, path)
+    state = torch.load(io.BytesIO(safetensors.torch.load_file(saved[0])["state"].numpy()), weights_only=True)
+    state["curve"][0]["class"] = -1.0
+    torch.save(state, file := io.BytesIO())
+    saved[0].write_bytes(sealed(saved[0].name, safetensors.torch.save({"state": as_tensor(file.getvalue())})))
 
     run_job("train_source", *arguments, home=tmp_path / "home")
     curve = json.loads(next(tmp_path.glob("store/models/*/training.json")).read_text())["curve"]

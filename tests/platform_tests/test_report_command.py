@@ -20,7 +20,7 @@ from ctaod_dashboards.tables import Table
 from ctaod_platform.stages.trial_files import read_predictions
 from ctaod_platform.store import Store
 from ctaod_platform.summaries import SummaryWriter
-from support import planned, run, run_family
+from support import planned, rewrite, run, run_family
 
 
 def by_setting(summary, stream):
@@ -50,7 +50,7 @@ def test_a_budgets_gain_comes_from_the_store_alone(swept, workspace, copy_of):
     stored = json.loads(path.read_text())
     for trial in stored["trials"]:
         trial["metrics"]["fps"] = 1e6 if trial["id"] == align["id"] else 1
-    path.write_text(json.dumps(stored))
+    rewrite(path, json.dumps(stored))
     program = "import sys; sys.modules['torch'] = None; from ctaod_platform.cli import main; sys.exit(main())"
     said = run(
         [sys.executable, "-c", program, "report", "test", "--store", store, "--min-fps", "1000"]

@@ -10,7 +10,7 @@ import pyarrow.parquet
 import pytest
 
 from ctaod_dashboards.tradeoff import trial_label
-from support import TINY_MODEL, TINY_TRAINING, planned, run_without_ray, scenes
+from support import TINY_MODEL, TINY_TRAINING, planned, rewrite, run_without_ray, scenes
 
 HOSTILE = "</script><script>alert(1)</script><img src=x onerror=alert(1)> =1+1 a_b 5%"
 
@@ -208,7 +208,7 @@ def test_names_from_users_files_stay_text(swept, tab, command, tmp_path, copy_of
         ):
             text = text.replace(f'"{old}"', json.dumps(new))
         text = re.sub(r'"dataset": "[^"]*"', f'"dataset": {json.dumps(HOSTILE)}', text)
-        (folder / name).write_text(text)
+        rewrite(folder / name, text)
     page = tab(
         Path(
             command("report", swept[1]["id"], "--store", store, "--output", tmp_path / "a.html")["report"]

@@ -11,7 +11,7 @@ from ctaod_core.data.splits import NAMED_SPLITS
 from ctaod_core.metrics.miss_rate import miss_rate_summary
 from ctaod_platform.commands.run import study_config
 from ctaod_platform.stages.trial_files import read_predictions
-from support import ROOT, TINY_MODEL, TINY_TRAINING, planned, run_without_ray
+from support import ROOT, TINY_MODEL, TINY_TRAINING, planned, rewrite, run_without_ray
 
 CONFIGS = ROOT / "jobs/configs"
 BENCHMARK = "benchmark_generalization"
@@ -129,7 +129,7 @@ def with_scores(swept, tmp_path, score, *settings):
     for path in tmp_path.glob("store/trials/*/result.json"):
         result = json.loads(path.read_text())
         result["metrics"] |= score(result["params"].get("clusters"), result["params"]["seed"])
-        path.write_text(json.dumps(result))
+        rewrite(path, json.dumps(result))
     return run_without_ray(planned("sweep_rapt", dict(values), tmp_path / "store", *settings))
 
 

@@ -142,7 +142,7 @@ def test_a_second_run_repeats_nothing(result, sweep, folder):
     )
     assert [trial["metrics"] for trial in again["trials"]] == [trial["metrics"] for trial in result["trials"]]
     assert len(mlflow_runs(folder / "store")[1]) == 11
-    assert not list((folder / "store/scratch").iterdir())
+    assert not list((folder / "store/jobs").iterdir())
 
 
 def test_a_dead_tracking_server_loses_nothing_and_mlflow_is_rebuilt_from_the_store(

@@ -60,7 +60,9 @@ def test_the_sweeps_share_their_common_trials_and_a_rerun_finds_them_all(everyth
     ]
     assert [len(study["trials"]) for study in result["studies"]] == [3, 3, 2, 4]
     assert [trial["status"] for trial in result["trials"]] == ["finished"] * 10
-    assert len(list(folder.glob("store/models/*"))) == 2 and not list(folder.glob("store/scratch/*"))
+    assert len(list(folder.glob("store/models/*"))) == 2 and not list(
+        folder.glob("store/models/*/checkpoint*")
+    )
     again = run("sweep_all", folder, values)
     assert all(trial["cached"] for trial in again["trials"]) and again["chain"] == result["chain"]
 

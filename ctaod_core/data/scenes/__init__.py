@@ -1,6 +1,5 @@
 """Synthetic street scenes with cars and pedestrians, so that everything can run with no download."""
 
-import hashlib
 from typing import Any, Literal
 
 import numpy as np
@@ -8,7 +7,7 @@ from pydantic import Field
 
 from ctaod_core.data.building import build_dataset, object_record
 from ctaod_core.data.dataset import Dataset
-from ctaod_core.data.images import encode_losslessly
+from ctaod_core.data.images import encode_losslessly, image_digest
 from ctaod_core.data.scenes.conditions import TimeOfDay, Weather, photograph
 from ctaod_core.data.scenes.sprites import HEIGHT, WIDTH
 from ctaod_core.data.scenes.street import CLASSES, Place, draw_street
@@ -55,7 +54,7 @@ def _scene(settings: SceneSettings, index: int) -> dict[str, Any]:
         "encoded": encoded,
         "width": WIDTH,
         "height": HEIGHT,
-        "digest": hashlib.sha256(encoded).hexdigest()[:32],
+        "digest": image_digest(encoded),
         "attributes": {"weather": settings.weather, "timeofday": settings.time_of_day},
         "objects": [
             object_record(

@@ -9,28 +9,35 @@ import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from types import ModuleType
+from typing import Any, Literal, NamedTuple
 
 import torch
 
-from ctaod_core.errors import InputError
+from ctaod_platform.failures import Lost, Unavailable, cause_of
 from ctaod_platform.stages.sharing import Report
 
 # Imported once by the fork server, so that a new process is ready in milliseconds.
 _PRELOADED = ["ctaod_platform.cluster.preloaded"]
 
 
-def failure_of(work: Callable[[Report], object], threads: int, report: Report) -> str:
-    """Does the work, and returns why it failed, or nothing."""
+class Ending(NamedTuple):
+    kind: Literal["done", "failed", "died", "lost"]  # `lost`: a stage that it needs must be built again
+    cause: str = ""
+
+
+def ending_of(work: Callable[[Report], object], threads: int, report: Report) -> Ending:
+    """Does the work."""
     torch.set_num_threads(threads)
     try:
         work(report)
     except Exception as error:
         traceback.print_exc()
-        return str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
-    return ""
+        kind: Any = {Lost: "lost", Unavailable: "died"}.get(type(error), "failed")
+        return Ending(kind, cause_of(error))
+    return Ending("done")
 
 
-def failure_in_fresh_process(work: Callable[[Report], object], threads: int, report: Report) -> str:
+def ending_in_fresh_process(work: Callable[[Report], object], threads: int, report: Report) -> Ending:
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(_PRELOADED)
     receiver, sender = context.Pipe(duplex=False)
@@ -43,15 +50,15 @@ def failure_in_fresh_process(work: Callable[[Report], object], threads: int, rep
         sys.modules["__main__"] = main
     sender.close()
     try:
-        while not isinstance(message := receiver.recv(), str):
+        while not isinstance(message := receiver.recv(), Ending):
             report(message)
         return message
-    except EOFError:
-        return "its process was killed, perhaps for lack of memory"
+    except (EOFError, ConnectionError):
+        return Ending("died")
     finally:
         receiver.close()  # work that is still running then ends at its next report
         process.join()
 
 
 def _serve(work: Callable[[Report], object], threads: int, sender: Connection) -> None:
-    sender.send(failure_of(work, threads, sender.send))
+    sender.send(ending_of(work, threads, sender.send))

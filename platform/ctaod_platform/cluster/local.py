@@ -19,6 +19,7 @@ from ray._private import services, utils
 
 from ctaod_core.errors import InputError
 from ctaod_platform.console import note
+from ctaod_platform.stopping import unwind_on_signals
 
 LOOPBACK = "127.0.0.1"
 
@@ -87,8 +88,13 @@ def serve_head(port: int) -> None:
     with socket.socket() as probe:
         if probe.connect_ex((LOOPBACK, port)) == 0:
             raise InputError(f"port {port} is in use, perhaps by another head; choose one with --port")
-    with local_ray(dashboard_port=port, logging_level=logging.WARNING, log_to_driver=False):
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with (
+        tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as folder,
+        local_ray(dashboard_port=port, logging_level=logging.WARNING, log_to_driver=False, _temp_dir=folder),
+    ):
+        # Without this file, Ray gives a submitted job any cluster that it finds on the machine.
+        utils.write_ray_address(ray.get_runtime_context().gcs_address, folder)
+        unwind_on_signals()
         note(f"The head is ready at http://{LOOPBACK}:{port}; Ctrl-C stops it. In another terminal:")
         note(f"  ray job submit --address http://{LOOPBACK}:{port} -- python jobs/sweep_skip.py")
         while True:

@@ -15,7 +15,7 @@ from ctaod_dashboards.page import render_page
 from ctaod_dashboards.view import StudyView
 from ctaod_platform.commands import Outcome
 from ctaod_platform.console import note
-from ctaod_platform.records import StoreRecords, read_summary, stored_studies, study_file
+from ctaod_platform.records import StoreRecords, read_summary, require_studies, study_file
 from ctaod_platform.store import Store
 
 _SHORTEST_ID = 4
@@ -23,11 +23,7 @@ _SHORTEST_ID = 4
 
 def execute(arguments: argparse.Namespace) -> Outcome:
     budget = Budget(_frame_rate(arguments.min_fps), _share(arguments.max_updates))
-    known = stored_studies(store := Store(arguments.store, read_only=True))
-    if not known:
-        raise InputError(
-            f"{store.uri()}: no job has run in this store yet; run one, or name another with --store"
-        )
+    known = require_studies(store := Store(arguments.store, read_only=True))
     wanted = known if arguments.all else [_named(name, known) for name in arguments.studies] or known[:1]
     summaries: dict[str, Any] = {}
     chain = []

@@ -25,7 +25,7 @@ def execute(arguments: argparse.Namespace) -> Outcome:
     store = Store(arguments.store, read_only=arguments.dry_run)
     with Cluster(spec.resources, store) as cluster:
         for batch_size in spec.training_batches():
-            cluster.training_resources(batch_size)
+            cluster.capacity.training(batch_size)
         summary, text = job.run(spec, store, cluster, dry=arguments.dry_run)
     return Outcome(summary, text, int(any(trial["status"] == "failed" for trial in summary["trials"])))
 

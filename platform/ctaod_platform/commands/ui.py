@@ -2,17 +2,16 @@
 
 import argparse
 import os
-import re
 import sys
 from collections.abc import Iterator
 
 from ctaod_core.errors import InputError
 from ctaod_platform.commands import Outcome
-from ctaod_platform.console import note
-from ctaod_platform.mlflow_views import view_link
+from ctaod_platform.console import note, without_credentials
 from ctaod_platform.records import stored_studies
 from ctaod_platform.store import Store
 from ctaod_platform.tracking import local_folder, mlflow_client, tracking_uri
+from ctaod_platform.tracking.views import view_link
 
 _LINKS = 5
 
@@ -21,9 +20,7 @@ def execute(arguments: argparse.Namespace) -> Outcome:
     store = Store(arguments.store, read_only=True)
     uri = tracking_uri(store)
     if uri.startswith(("http://", "https://")):
-        note(
-            f"Runs go to the MLflow server in MLFLOW_TRACKING_URI: {(address := re.sub(r'//.*@', '//', uri))}"
-        )
+        note(f"Runs go to the MLflow server in MLFLOW_TRACKING_URI: {(address := without_credentials(uri))}")
         return Outcome(None, "".join(comparison_links(store, address.rstrip("/"))))
     if "MLFLOW_TRACKING_URI" not in os.environ and not (local_folder(store) / "mlflow.db").exists():
         raise InputError(

@@ -21,6 +21,11 @@ def checkpoint_file(trial_id: str) -> str:
     return f"trials/{trial_id}/checkpoint.safetensors"
 
 
+def as_tensor(file: bytes) -> Tensor:
+    """So that one safetensors file can hold other files."""
+    return torch.tensor(np.frombuffer(file, np.uint8))
+
+
 class Checkpoint(NamedTuple):
     state: dict[str, Tensor]  # the method's
     domains: list[dict[str, Any]]  # the finished ones, whose predictions are in the trial's folder
@@ -40,7 +45,7 @@ class Checkpoint(NamedTuple):
         files = {"about": json.dumps(about).encode(), "steps": parquet_bytes(self.steps)}
         if predictions:
             files["predictions"] = parquet_bytes(predictions_table(Predictions.join(predictions)))
-        tensors = {name: torch.tensor(np.frombuffer(data, np.uint8)) for name, data in files.items()}
+        tensors = {name: as_tensor(data) for name, data in files.items()}
         return safetensors.torch.save(tensors | {_STATE + name: each for name, each in self.state.items()})
 
     @classmethod
@@ -50,9 +55,7 @@ class Checkpoint(NamedTuple):
             name.removeprefix(_STATE): tensors.pop(name) for name in [*tensors] if name.startswith(_STATE)
         }
         about = json.loads(tensors.pop("about").numpy().tobytes())
-        tables = {
-            name: parquet_table(pa.BufferReader(each.numpy().tobytes())) for name, each in tensors.items()
-        }
+        tables = {name: parquet_table(each.numpy().tobytes()) for name, each in tensors.items()}
         earlier = sum(domain["forward_steps"] for domain in about["domains"])
         current = DomainProgress(
             **about.pop("current"),

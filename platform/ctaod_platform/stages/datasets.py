@@ -1,5 +1,6 @@
 """From dataset specs to checked, indexed datasets with a detector's classes."""
 
+import functools
 import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -12,9 +13,11 @@ from ctaod_core.data.reading import read_dataset
 from ctaod_core.data.scenes import SceneSettings, generate_scenes
 from ctaod_core.errors import InputError
 from ctaod_platform.console import note, progress
+from ctaod_platform.filesystems import is_uri
+from ctaod_platform.mirror import for_any_node, location_of, mirrored, place_of
 from ctaod_platform.specs import DatasetSpec
 from ctaod_platform.stages import stage_key
-from ctaod_platform.store import Store
+from ctaod_platform.store import Store, if_stored
 
 _NAMES_SHOWN = 8
 _DEPENDENCIES = b"dependencies"  # every file and folder that the reader looked at, with its signature
@@ -25,7 +28,9 @@ class Datasets:
 
     def __init__(self, store: Store, root: str) -> None:
         self._store = store
-        self.root = Path(root).expanduser().absolute()
+        self._root = place_of(root).absolute()
+        self._mirrored = functools.cache(mirrored)
+        self.local_paths: set[str] = set()  # an image of each dataset
         self._read: dict[object, Dataset] = {}
         self._labelled: dict[object, Dataset] = {}
         self._keyed: dict[object, tuple[Dataset, str]] = {}
@@ -34,9 +39,9 @@ class Datasets:
     def require(self, specs: Iterable[DatasetSpec]) -> None:
         """Name all missing datasets at once."""
         paths = dict.fromkeys(
-            self._resolve(path) for spec in specs for path in (spec.path, spec.images) if path
+            self.resolve(path) for spec in specs for path in (spec.path, spec.images) if path
         )
-        if missing := [str(path) for path in paths if not path.exists()]:
+        if missing := [location_of(path) for path in paths if not path.exists()]:
             raise InputError(
                 f"missing datasets: {', '.join(missing)}; in a config, relative paths start at its "
                 "`data_root` setting, else at CTAOD_DATA, else at the working folder"
@@ -93,28 +98,39 @@ class Datasets:
         if dataset.table["digest"].null_count == 0:
             return dataset
         name = f"indexes/{stage_key('index', files_key(dataset))}.parquet"
-        if self._store.exists(name):
-            return index_dataset(dataset, self._store.read_table(name))
-        with progress("Checking images", len(dataset), "images") as bar:
-            scan = scan_images(dataset, bar.update)
-        self._store.write_table(name, scan)
-        return index_dataset(dataset, scan)
+        if (scan := if_stored(self._store.read_table, name)) is None:
+            with progress("Checking images", len(dataset), "images") as bar:
+                scan = scan_images(dataset, bar.update)
+            self._store.write_table(name, scan)
+        dataset = for_any_node(index_dataset(dataset, scan))
+        if (path := dataset.value("path", 0)) and not is_uri(path):
+            self.local_paths.add(path)
+        return dataset
 
-    def _resolve(self, path: str) -> Path:
-        return self.root / Path(path).expanduser()
+    def resolve(self, path: str) -> Path:
+        """On this machine. Under a remote root its first folder is fetched, for images beside annotations."""
+        whole = self._root / place_of(path)
+        if is_uri(location := location_of(whole)):
+            is_below = whole.is_relative_to(self._root) and whole != self._root
+            self._mirrored(
+                location_of(self._root / whole.relative_to(self._root).parts[0]) if is_below else location
+            )
+        return whole
+
+    def location(self, path: str) -> str:
+        """For people."""
+        return location_of(self._root / place_of(path))
 
     def _from_disk(self, spec: DatasetSpec, default_split: str) -> Dataset:
-        images = self._resolve(spec.images) if spec.images else None
-        path = self._resolve(str(spec.path))
+        images = self.resolve(spec.images) if spec.images else None
+        path = self.resolve(str(spec.path))
         split = spec.split or default_split
         name = f"annotations/{stage_key('annotations', str(path), spec.format, split, str(images))}.parquet"
-        if self._store.exists(name):
-            table = self._store.read_table(name)
-            if all(
-                signature(each) == known
-                for each, known in json.loads(table.schema.metadata[_DEPENDENCIES]).items()
-            ):
-                return Dataset.from_table(table)
+        if (table := if_stored(self._store.read_table, name)) is not None and all(
+            signature(each) == known
+            for each, known in json.loads(table.schema.metadata[_DEPENDENCIES]).items()
+        ):
+            return Dataset.from_table(table)
         with recording_dependencies() as dependencies:
             dataset = read_dataset(path, split=split, format=spec.format, images=images)
         table = dataset.to_table()
@@ -126,8 +142,8 @@ class Datasets:
 
     def _scenes(self, settings: SceneSettings) -> Dataset:
         name = f"scenes/{stage_key('scenes', settings.plain())}.parquet"
-        if self._store.exists(name):
-            return Dataset.from_table(self._store.read_table(name))
+        if (table := if_stored(self._store.read_table, name)) is not None:
+            return Dataset.from_table(table)
         with progress("Drawing synthetic scenes", settings.images, "images") as bar:
             dataset = generate_scenes(settings, bar.update)
         self._store.write_table(name, dataset.to_table(), compress=False)

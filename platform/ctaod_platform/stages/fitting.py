@@ -1,10 +1,11 @@
 """One worker's part in turning a recipe into a stored model."""
 
+import io
 import math
 import time
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
+import safetensors.torch
 import torch
 
 from ctaod_core.detectors.checkpoints import detector_bytes
@@ -15,6 +16,8 @@ from ctaod_core.runtime import Runtime
 from ctaod_core.training.batches import TrainingBatches
 from ctaod_core.training.checkpoint_choice import CheckpointChoice
 from ctaod_core.training.loop import Trainer, TrainingStep
+from ctaod_platform.mirror import on_this_node
+from ctaod_platform.stages.checkpoints import as_tensor
 from ctaod_platform.stages.models import Training
 from ctaod_platform.store import Store
 
@@ -33,10 +36,12 @@ class Fitting:
         self._detector = build_detector(recipe.model, recipe.classes, pretrained=settings.pretrained)
         self._detector.backbone.freeze_stages(settings.frozen_stages)
         repeats = [dataset.repeat for dataset in recipe.datasets]
-        batches = TrainingBatches(training.datasets, repeats, settings, recipe.model.short_side)
+        batches = TrainingBatches(
+            [*map(on_this_node, training.datasets)], repeats, settings, recipe.model.short_side
+        )
         objectives = {name: own.plain() for name, own in recipe.objectives.items()}
         self._trainer = Trainer(self._detector, batches, settings, runtime, objectives)
-        self._choice = CheckpointChoice(training.held_out, runtime, settings.long_side)
+        self._choice = CheckpointChoice([*map(on_this_node, training.held_out)], runtime, settings.long_side)
         count = settings.scored_checkpoints if training.held_out else 0
         self._scored_steps = {math.ceil(settings.steps * (n + 1) / count) for n in range(count)}
         self._curve: list[dict[str, float]] = []
@@ -78,12 +83,18 @@ class Fitting:
         weights = {"weights": {"edges": WEIGHT_EDGES, "shares": shares}} if shares else {}
         store.write_json(self._model.record_file, {"metrics": metrics, "curve": self._curve, **weights})
         store.write(self._model.file, detector_bytes(self._detector))
+        store.delete(self._model.checkpoint_file)
 
-    def state_dict(self) -> dict[str, Any]:
+    def save(self, store: Store) -> None:
         parts = {"trainer": self._trainer.state_dict(), "choice": self._choice.state_dict()}
-        return {**parts, "curve": self._curve, "seconds": self._seconds}
+        torch.save({**parts, "curve": self._curve, "seconds": self._seconds}, file := io.BytesIO())
+        store.write(
+            self._model.checkpoint_file, safetensors.torch.save({"state": as_tensor(file.getvalue())})
+        )
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def resume(self, checkpoint: bytes) -> None:
+        file = io.BytesIO(safetensors.torch.load(checkpoint)["state"].numpy().tobytes())
+        state = torch.load(file, map_location="cpu", weights_only=True)
         self._trainer.load_state_dict(state["trainer"])
         self._choice.load_state_dict(state["choice"])
         self._curve, self._seconds = state["curve"], state["seconds"]

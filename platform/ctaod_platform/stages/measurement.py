@@ -2,7 +2,6 @@
 
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import islice
 from pathlib import Path
 
 import pyarrow as pa
@@ -52,7 +51,7 @@ class Measurement:
 
     def run(self, advance: Advance = no_progress) -> Iterator[tuple[int, DomainResult]]:
         """The domains that are left, each with its position, until the trial ends or is pruned."""
-        segments = islice(enumerate(self._stream.segments(self._store)), len(self.domains), None)
+        segments = enumerate(self._stream.segments(self._store, len(self.domains)), len(self.domains))
         with self._memory:
             for position, segment in segments:
                 domain, self._current = self._run.domain(segment, advance, self._current), None

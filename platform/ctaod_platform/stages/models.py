@@ -17,12 +17,12 @@ from ctaod_core.detectors.pyramid_detector import PyramidDetector, build_detecto
 from ctaod_core.errors import InputError
 from ctaod_core.generalization.combination import Combination
 from ctaod_core.hashing import content_key
+from ctaod_platform.filesystems import is_uri
+from ctaod_platform.mirror import mirrored, place_of
 from ctaod_platform.specs import Recipe, WeightsSpec
 from ctaod_platform.stages import stage_key
 from ctaod_platform.stages.datasets import Datasets
 from ctaod_platform.store import Store
-
-Curves = list[tuple[str, float, int]]  # name, value and step
 
 
 @dataclass(frozen=True)
@@ -43,25 +43,21 @@ class SourceModel:
     def record_file(self) -> str:
         return f"models/{self.key}/training.json"
 
+    @property
+    def checkpoint_file(self) -> str:
+        return f"models/{self.key}/checkpoint.safetensors"
+
     def is_in(self, store: Store) -> bool:
         """Given weights need no place there."""
         return self.given is not None or store.exists(self.file)
-
-    def curves(self, store: Store, prefix: str) -> Curves:
-        return [
-            (f"{prefix}/{name}", value, point["step"])
-            for point in store.read_json(self.record_file)["curve"]
-            for name, value in point.items()
-            if name != "step"
-        ]
 
     def load(self, store: Store) -> Detector:
         if self.given is None:
             with store.local_file(self.file) as path:
                 return load_detector(path)
-        if _given_key(self.given) != self.key:
+        if _given_key(weights := _on_this_node(self.given), self.given) != self.key:
             raise InputError(f"{self.given.weights}: these are not the weights that the job started with")
-        return load_detector(self.given.weights, self.given.classes)
+        return load_detector(weights, self.given.classes)
 
 
 @dataclass(frozen=True)
@@ -72,19 +68,25 @@ class Training:
     held_out: Sequence[Dataset]  # empty where the last checkpoint is kept
 
 
-def _given_key(spec: WeightsSpec) -> str:
-    return content_key(weights_key(locate_weights(spec.weights)), spec.classes)
+def _on_this_node(spec: WeightsSpec) -> str:
+    if is_uri(spec.weights) and not mirrored(spec.weights).exists():
+        raise InputError(f"{spec.weights}: no such weights file or folder")
+    return str(place_of(spec.weights)) if is_uri(spec.weights) else spec.weights
+
+
+def _given_key(weights: str, spec: WeightsSpec) -> str:
+    return content_key(weights_key(locate_weights(weights)), spec.classes)
 
 
 def plan_given_model(spec: WeightsSpec) -> SourceModel:
     """Loads the weights once, so that wrong ones fail before any trial."""
-    detector = load_detector(spec.weights, spec.classes)
-    name = spec.weights
-    if (path := Path(name).expanduser()).exists():  # workers have another working folder
+    detector = load_detector(weights := _on_this_node(spec), spec.classes)
+    name = Path(weights).name if is_uri(spec.weights) else spec.weights
+    if (path := Path(spec.weights).expanduser()).exists():  # workers have another working folder
         name, spec = path.absolute().name, spec.model_copy(update={"weights": str(path.absolute())})
     backbone = detector.settings.backbone if isinstance(detector, PyramidDetector) else ""
     return SourceModel(
-        _given_key(spec),
+        _given_key(weights, spec),
         name,
         detector.classes,
         detector.short_side,

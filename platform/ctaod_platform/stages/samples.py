@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ctaod_platform.mirror import on_this_node
 from ctaod_platform.stages.shards import SHARD_IMAGES, read_shard
 from ctaod_platform.stages.streams import Stream
 from ctaod_platform.store import Store
@@ -37,7 +38,8 @@ def _samples(stream: Stream, store: Store) -> Iterator[dict[str, Any]]:
         counts = np.bincount(dataset.objects.image[~dataset.objects.ignore], minlength=len(dataset))
         row = len(dataset) - 1 - int(abs(counts[first:] - _OBJECTS_WANTED)[::-1].argmin())
         shard, place = divmod(row, SHARD_IMAGES)
-        image = dataset.image(row, read_shard(store, domain.shards[shard])[place] if domain.shards else None)
+        encoded = read_shard(store, domain.shards[shard])[place] if domain.shards else None
+        image = dataset.image(row, encoded or on_this_node(dataset.take([row])).encoded(0))
         width, height = image.size
         image.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
         image.save(jpeg := io.BytesIO(), "JPEG", quality=85)

@@ -1,5 +1,9 @@
 """Corrupted images, cached as PNG in Parquet shards. Building one imports no PyTorch."""
 
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -7,10 +11,15 @@ import pyarrow as pa
 from ctaod_core.data.corruptions import corrupt
 from ctaod_core.data.dataset import Dataset
 from ctaod_core.data.indexing import images_key
+from ctaod_platform.filesystems import cache_directory, replacing
+from ctaod_platform.mirror import on_this_node
+from ctaod_platform.seals import is_intact
 from ctaod_platform.stages import stage_key
-from ctaod_platform.store import Store
+from ctaod_platform.store import Store, parquet_table
 
 SHARD_IMAGES = 50  # fixed, so that runs with different limits share their first shards
+_KEPT_BYTES = 64 * 2**30  # on each node, of a remote store's: COCO-C takes about 45 GB
+_FETCHING_THREADS = 8
 
 
 @dataclass(frozen=True)
@@ -22,10 +31,13 @@ class Shard:
     seed: int
 
     def build(self, store: Store) -> None:
+        if store.exists(self.name):  # by another job
+            return
+        images = on_this_node(self.images)
         encoded = [
             corrupt(
-                self.images.image(row),
-                self.images.value("id", row),
+                images.image(row),
+                images.value("id", row),
                 self.corruption,
                 self.severity,
                 self.seed,
@@ -46,4 +58,31 @@ def plan_shards(dataset: Dataset, corruption: str, severity: int, seed: int) -> 
 
 
 def read_shard(store: Store, name: str) -> list[bytes]:
-    return list(store.read_table(name)["png"].to_pylist())
+    try:
+        data = b"" if store.is_local else (cache_directory() / name).read_bytes()
+    except FileNotFoundError:
+        data = b""
+    return list(parquet_table(data if is_intact(name, data) else store.read(name))["png"].to_pylist())
+
+
+def bring_near(store: Store, names: Sequence[str]) -> None:
+    """Copies a remote store's shards to this node, so that the network has no part in a trial's FPS."""
+
+    def fetch(name: str) -> None:
+        try:
+            os.utime(cache_directory() / name)
+        except FileNotFoundError:
+            data = store.read(name)
+            with suppress(OSError), replacing(cache_directory() / name) as partial:  # the store still has it
+                partial.write_bytes(data)
+
+    if store.is_local or not names:
+        return
+    with ThreadPoolExecutor(_FETCHING_THREADS) as pool:
+        list(pool.map(fetch, names))
+    with suppress(FileNotFoundError):  # another trial is tidying too
+        kept = {path: path.stat() for path in (cache_directory() / "shards").glob("*.parquet")}
+        room = _KEPT_BYTES
+        for path in sorted(kept, key=lambda each: -kept[each].st_mtime):
+            if (room := room - kept[path].st_size) < 0:
+                path.unlink()

@@ -24,7 +24,7 @@ from ctaod_platform.stages.trial_files import (
     steps_file,
 )
 from ctaod_platform.stages.trials import Trial, stored_result
-from ctaod_platform.store import Store, parquet_bytes
+from ctaod_platform.store import Store, if_stored, parquet_bytes
 
 
 class News(NamedTuple):
@@ -47,9 +47,9 @@ class _Group:
     def __init__(self, trials: Sequence[Trial], stream: Stream, store: Store, report: Report) -> None:
         self._leader, self._store, self._report = trials[0], store, report
         self._follow(trials[1:])
-        name, resumed, self._images = checkpoint_file(self._leader.id), None, 0
-        if store.exists(name):
-            resumed = Checkpoint.from_bytes(store.read(name))
+        resumed, self._images = None, 0
+        if saved := if_stored(store.read, checkpoint_file(self._leader.id)):
+            resumed = Checkpoint.from_bytes(saved)
             self._images = resumed.current.images + sum(domain["images"] for domain in resumed.domains)
             if parted := self._remove(self._would_have_parted(resumed.steps)):
                 report(News(self._images, [trial.id for trial in parted]))

@@ -10,7 +10,6 @@ from ctaod_core.metrics.coco import coco_summary
 from ctaod_core.metrics.miss_rate import RULES, subset_curves
 from ctaod_core.metrics.predictions import Predictions
 from ctaod_platform.split_specs import SplitSpec
-from ctaod_platform.stages.models import Curves
 from ctaod_platform.stages.streams import Domain, Stream
 from ctaod_platform.stages.trials import MethodCost, Trial
 from ctaod_platform.store import Store
@@ -20,8 +19,6 @@ _SIZES = {"AP_small": "APs", "AP_medium": "APm", "AP_large": "APl"}
 
 @dataclass(frozen=True, kw_only=True)
 class SplitTrial(Trial):
-    owns_model = True
-
     split: SplitSpec
     row: str
     recipe: dict[str, Any]  # every setting of its model, training and objectives
@@ -77,6 +74,3 @@ class SplitTrial(Trial):
     def details(self, store: Store) -> dict[str, Any]:
         record = store.read_json(self.model.record_file)
         return {"weights": record["weights"]} if "weights" in record else {}
-
-    def curves(self, store: Store) -> Curves:
-        return self.model.curves(store, "train")

@@ -6,6 +6,7 @@ from ctaod_core.adaptation.statistics import SampleSettings, StatisticsKind
 from ctaod_core.data.dataset import Dataset
 from ctaod_core.progress import Advance, no_progress
 from ctaod_core.runtime import DeviceName, Runtime
+from ctaod_platform.mirror import on_this_node
 from ctaod_platform.specs import RunSettings
 from ctaod_platform.stages.models import SourceModel
 from ctaod_platform.store import Store
@@ -24,7 +25,7 @@ class Statistics:
     def build(self, store: Store, advance: Advance = no_progress) -> None:
         statistics = self.kind.collect(
             self.model.load(store),
-            self.sample,
+            on_this_node(self.sample),
             self.settings,
             Runtime.select(self.device, self.run.precision),
             short_side=self.run.short_side,

@@ -1,18 +1,11 @@
-"""A trial's metrics over a whole stream, and its curves."""
+"""A trial's metrics over a whole stream."""
 
-import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
-import numpy as np
-import pyarrow as pa
-
-from ctaod_platform.stages.models import Curves
 from ctaod_platform.stages.streams import Domain
-
-_CURVE_POINTS = 500
 
 
 def over_domains(domains: Sequence[Mapping[str, Any]], planned: Sequence[Domain]) -> dict[str, Any]:
@@ -40,19 +33,3 @@ def over_domains(domains: Sequence[Mapping[str, Any]], planned: Sequence[Domain]
     metrics["update_share"] = total("backward_steps") / total("forward_steps")
     metrics["fps"] = total("images") / total("seconds")
     return metrics
-
-
-def thinned_curves(steps: pa.Table) -> Curves:
-    """Each signal against the batch's position in the stream. The store keeps every batch."""
-    series = {
-        name: steps[name].to_numpy()
-        for name in steps.column_names
-        if name not in ("domain", "updated", "non_finite", "forced")
-    }
-    series["updates"] = steps["updated"].to_numpy().cumsum()
-    points = []
-    for name, values in series.items():
-        known = np.flatnonzero(np.isfinite(values))
-        thinned = known[::-1][:: max(math.ceil(len(known) / _CURVE_POINTS), 1)][::-1]  # keeps the last
-        points += [(f"stream/{name}", float(values[step]), int(step)) for step in thinned]
-    return points

@@ -15,8 +15,9 @@ from ctaod_core.data.indexing import dataset_key
 from ctaod_core.data.streams import Metric, Segment, sequences
 from ctaod_core.errors import InputError
 from ctaod_core.hashing import content_key, derive_seed
+from ctaod_platform.mirror import on_this_node
 from ctaod_platform.stages.datasets import Datasets
-from ctaod_platform.stages.shards import Shard, plan_shards, read_shard
+from ctaod_platform.stages.shards import Shard, bring_near, plan_shards, read_shard
 from ctaod_platform.store import Store
 from ctaod_platform.study_specs import DomainSpec, StreamSpec
 
@@ -75,14 +76,18 @@ class Stream:
             "resets": sum(domain.reset for domain in self.domains),
         }
 
-    def segments(self, store: Store) -> Iterator[Segment]:
+    def segments(self, store: Store, start: int = 0) -> Iterator[Segment]:
+        """Each one's files are on this node when it is yielded."""
+
         def corrupted(shards: Sequence[str]) -> Iterator[bytes]:
             for images in prefetch(lambda name: read_shard(store, name), shards):
                 yield from images
 
-        for domain in self.domains:
+        for domain in self.domains[start:]:
+            bring_near(store, domain.shards)
+            dataset = domain.dataset if domain.shards else on_this_node(domain.dataset)
             replacements = functools.partial(corrupted, domain.shards) if domain.shards else None
-            yield Segment(domain.name, domain.dataset, replacements, self.metric, domain.reset)
+            yield Segment(domain.name, dataset, replacements, self.metric, domain.reset)
 
 
 def frames_of(dataset: Dataset) -> set[tuple[str, str]]:
@@ -101,7 +106,7 @@ def plan_stream(spec: StreamSpec, datasets: Datasets, classes: Sequence[str]) ->
     shards_of = functools.cache(_corrupted)
     shards: dict[str, Shard] = {}
     blocks: list[list[Domain]] = []  # what each of the spec's domains expands into
-    for domain, dataset_spec in zip(spec.domains, spec.datasets(datasets.root), strict=True):
+    for domain, dataset_spec in zip(spec.domains, spec.datasets(datasets.resolve), strict=True):
         blocks.append([])
         whole = indexed(datasets.labelled(dataset_spec, "val", classes))
         for sequence, dataset in (

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,11 +11,11 @@ from ctaod_core.metrics.predictions import Predictions
 from ctaod_core.runtime import DeviceName
 from ctaod_core.settings import Settings
 from ctaod_platform.specs import Resources, RunSettings
-from ctaod_platform.stages.models import Curves, SourceModel
-from ctaod_platform.stages.stream_metrics import over_domains, thinned_curves
+from ctaod_platform.stages.models import SourceModel
+from ctaod_platform.stages.stream_metrics import over_domains
 from ctaod_platform.stages.streams import Domain, Stream
-from ctaod_platform.stages.trial_files import Result, pruned_file, result_file, steps_file
-from ctaod_platform.store import Store
+from ctaod_platform.stages.trial_files import Result, pruned_file, result_file
+from ctaod_platform.store import Store, if_stored
 
 
 class MethodCost(NamedTuple):
@@ -26,8 +26,6 @@ class MethodCost(NamedTuple):
 
 @dataclass(frozen=True)
 class Trial:
-    owns_model: ClassVar[bool] = False  # then the training curves are its own, and not the study's
-
     id: str
     method: str
     settings: Settings
@@ -72,19 +70,14 @@ class Trial:
             "trained_share": cost.trained_parameters / cost.backbone_parameters,
         }
 
-    def curves(self, store: Store) -> Curves:
-        return thinned_curves(store.read_table(steps_file(self.id)))
-
 
 def stored_result(store: Store, trial: Trial) -> Result | None:
     """A pruned result stands only while the trial would be pruned again."""
-    if store.exists(result_file(trial.id)):
-        return dict(store.read_json(result_file(trial.id)))
-    if trial.floor and store.exists(pruned_file(trial.id)):
-        result = store.read_json(pruned_file(trial.id))
-        if reason := reason_to_prune(result["domains"], trial.floor):
-            return {**result, "pruned": reason}
-    return None
+    if result := if_stored(store.read_json, result_file(trial.id)):
+        return result
+    result = if_stored(store.read_json, pruned_file(trial.id)) if trial.floor else None
+    reason = result and reason_to_prune(result["domains"], trial.floor)
+    return {**result, "pruned": reason} if result and reason else None
 
 
 def running_scores(domains: Sequence[Mapping[str, Any]]) -> list[float]:
