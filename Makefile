@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+SERVERS := .servers/bin/kubectl
 
-.PHONY: install sweep ui head test test-slow lint
+.PHONY: install sweep ui head test test-deployment test-slow lint
 
 install: $(INSTALLED)
 
@@ -20,8 +21,16 @@ ui head: $(INSTALLED)
 test: $(INSTALLED)
 	$(BIN)/python -m pytest --numprocesses logical --maxprocesses 4 --dist loadgroup $(ARGS)
 
+$(SERVERS):
+	micromamba create --yes --quiet --prefix $(CURDIR)/.servers --channel conda-forge \
+		kubernetes-server=1.34 kubernetes-client=1.34 etcd=3.4 seaweedfs=4.18 postgresql=18
+
+test-deployment: $(INSTALLED) $(SERVERS)
+	tests/deployment/isolated $(BIN)/python -m pytest tests/deployment $(ARGS)
+
 test-slow: $(INSTALLED)
 	$(BIN)/python -m pytest -m slow $(ARGS)
+	$(MAKE) test-deployment ARGS="-m slow"
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
