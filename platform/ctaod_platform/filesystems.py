@@ -22,8 +22,10 @@ Result = TypeVar("Result")
 PATIENCE_SECONDS = 600
 _LONGEST_PAUSE_SECONDS = 8
 _PASSING = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ESTALE)
-# An object store's errors have no number, and all but these can pass.
-_REFUSED = re.compile("ACCESS_DENIED|INVALID_ACCESS_KEY_ID|SIGNATURE_DOES_NOT_MATCH|NO_SUCH_BUCKET")
+# S3's errors have no number, and all but these can pass.
+_PASSING_IN_S3 = re.compile(
+    "AWS Error (?!ACCESS_DENIED|INVALID_ACCESS_KEY_ID|SIGNATURE_DOES_NOT_MATCH|NO_SUCH_BUCKET)"
+)
 
 
 def data_directory() -> Path:
@@ -63,7 +65,7 @@ def patiently(place: str, action: Callable[[], Result]) -> Result:
         except OSError as error:
             if isinstance(error, FileNotFoundError):
                 raise
-            if error.errno not in _PASSING if error.errno else _REFUSED.search(str(error)):
+            if not (error.errno in _PASSING or _PASSING_IN_S3.search(str(error))):
                 raise InputError(f"{place}: {error}") from None
             if time.monotonic() > deadline:
                 raise Unavailable(f"{place}: {error}") from None

@@ -37,7 +37,7 @@ def place_of(location: str) -> Path:
         return Path(location).expanduser()
     refuse_credentials(location)
     scheme, _, key = location.partition("://")
-    if scheme not in ("s3", "gs") or "?" in key or ".." in key.split("/") or key.startswith("/"):
+    if scheme != "s3" or "?" in key or ".." in key.split("/") or key.startswith("/"):
         raise InputError(f"{location}: write it as s3://BUCKET/KEY; set AWS_ENDPOINT_URL for your own server")
     return _mirrors() / scheme / key
 

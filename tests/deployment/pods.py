@@ -35,6 +35,15 @@ INHERITED = (
 )
 
 
+# `ray start` lets no node join under the setting that keeps Ray on loopback. Only that refusal is lifted.
+JOINING = """
+import types
+from ray.scripts import scripts
+scripts.ray_constants = types.SimpleNamespace(**{**vars(scripts.ray_constants), "ENABLE_RAY_CLUSTER": True})
+scripts.main()
+"""
+
+
 @functools.cache
 def rendered(overlay):
     return run([SERVERS / "kubectl", "kustomize", ROOT / "k8s/overlays" / overlay]).stdout
@@ -104,13 +113,15 @@ class Site:
             number = int(name.partition("-")[2])
             ports = {"min-worker-port": 20000 + 500 * number, "max-worker-port": 20499 + 500 * number}
             options |= {"address": address, "dashboard-agent-listen-port": 52366 + number, **ports}
-        command = ["ray", "start", "--block", *["--head", "--no-monitor"] * is_head]
+        command = (
+            ["ray", "start", "--head", "--no-monitor"] if is_head else ["python", "-c", JOINING, "start"]
+        )
         token = {
             "RAY_AUTH_MODE": cluster["authOptions"]["mode"],
             "RAY_AUTH_TOKEN": self.secrets["auth_token"],
         }
         pod = Pod(self, name, group["template"], {"RAY_ADDRESS": address, **token, **environment}, volumes)
-        pod.command = [*command, *(f"--{option}={value}" for option, value in options.items())]
+        pod.command = [*command, "--block", *(f"--{option}={value}" for option, value in options.items())]
         pod.ports = {52365: options.get("dashboard-agent-listen-port", 52365)}
         (pod.volumes["/tmp"] / "ray_bootstrap_config.yaml").write_text("{}")
         return pod

@@ -153,7 +153,8 @@ def test_a_sweep_survives_faults(seed, stage, site, undisturbed, tally):
     if "MLflow is not up to date" in job.log():
         Job(stage.head, f"ctaod track --store {location}").output()
     assert len(struck) >= len(KINDS) - 1 and "Traceback" not in job.log()
-    assert outcome(store, summary := job.result()) == expected
+    summary = job.result()
+    assert outcome(store, summary) == expected
     assert_tidy(stage, store, summary)
     tally.update(struck)
 

@@ -64,14 +64,16 @@ def test_a_dataset_in_s3_is_followed_as_it_changes(site, tmp_path, monkeypatch):
         return datasets.indexed(datasets.selected(DatasetSpec(path="frames"), "val"))
 
     def put(name, number):
-        pyarrow.fs.copy_files(str(site.folder / f"coco/val2017/{number}.png"), f"s3://datasets/frames/{name}")
+        with s3.open_output_stream(f"datasets/frames/{name}") as stream:
+            stream.write((site.folder / f"coco/val2017/{number}.png").read_bytes())
 
+    s3 = pyarrow.fs.FileSystem.from_uri("s3://datasets")[0]
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "driver"))
     for number in range(3):
         put(f"{number} #+%.png", number)
     first = indexed()
     put("0 #+%.png", 7)
-    pyarrow.fs.FileSystem.from_uri("s3://datasets")[0].delete_file("datasets/frames/2 #+%.png")
+    s3.delete_file("datasets/frames/2 #+%.png")
     second = indexed()
     assert len(second) == 2 and first.value("digest", 0) != second.value("digest", 0)
 

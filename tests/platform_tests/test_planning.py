@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 
+from ctaod_core.errors import InputError
 from ctaod_core.settings import parse_settings
 from ctaod_platform.cli import main
 from ctaod_platform.commands.run import study_config
@@ -139,7 +140,7 @@ def test_an_interrupted_write_leaves_the_old_file(tmp_path, monkeypatch):
     store = Store(str(tmp_path / "a store é #1"))
     store.write("a/b", b"old")
     monkeypatch.setattr("os.fsync", lambda descriptor: (_ for _ in ()).throw(OSError("disk full")))
-    with pytest.raises(OSError, match="disk full"):
+    with pytest.raises(InputError, match="disk full"):
         store.write("a/b", b"new")
     assert store.read("a/b") == b"old"
     assert [path.name for path in (tmp_path / "a store é #1/a").iterdir()] == ["b"]
