@@ -5,7 +5,7 @@ workers wait for, and would leak theirs when it was stopped.
 """
 
 import time
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from ctaod_core.errors import InputError
 from ctaod_platform.claims import BEAT_SECONDS
@@ -24,7 +24,7 @@ _WAVES = 4  # of trainings between turns of trials, so that results come in whil
 
 def compute(studies: Sequence[Study], cluster: Cluster) -> None:
     plans, store = [study.plan for study in studies], studies[0].plan.store
-    failed: dict[str, str] = {}  # by model
+    failed: dict[str, str] = {}
     queue, has_waited = TrialQueue(studies, failed, cluster.claims), False
     cluster.start(sorted({path for plan in plans for path in plan.local_paths()}))
     if shards := {shard.name: shard for plan in plans for shard in plan.missing_shards()}:
@@ -36,10 +36,10 @@ def compute(studies: Sequence[Study], cluster: Cluster) -> None:
         if is_done and not trainings:
             return
         wave = _claimed(trainings, plans, cluster)
-        failed |= train_models(wave, store, cluster)
-        if failed and sum(len(plan.trainings) for plan in plans) == 1:
-            raise InputError(*failed.values())
-        _build_statistics(plans, cluster)
+        untrained = train_models(wave, store, cluster)
+        if untrained and sum(len(plan.trainings) for plan in plans) == 1:
+            raise InputError(*untrained.values())
+        failed |= untrained | _build_statistics(plans, failed, cluster)
         if queue.can_start():
             run_trials(queue, store, cluster)
         elif not wave and cluster.claims.has_met_others:
@@ -64,12 +64,14 @@ def _claimed(trainings: Sequence[Training], plans: Sequence[Stages], cluster: Cl
     return wave
 
 
-def _build_statistics(plans: Sequence[Stages], cluster: Cluster) -> None:
+def _build_statistics(plans: Sequence[Stages], failed: Container[str], cluster: Cluster) -> dict[str, str]:
     store = plans[0].store
     missing = {stage.name: stage for plan in plans for stage in plan.missing_statistics()}
     ready = [
-        each for each in missing.values() if each.model.is_in(store) and cluster.claims.take([each.name])
+        stage
+        for name, stage in missing.items()
+        if name not in failed and stage.model.is_in(store) and cluster.claims.take([name])
     ]
-    if ready:
-        build_statistics(ready, store, cluster)
-        cluster.claims.release(each.name for each in ready)
+    failures = build_statistics(ready, store, cluster) if ready else {}
+    cluster.claims.release(stage.name for stage in ready)
+    return failures

@@ -6,6 +6,7 @@ from ctaod_core.errors import InputError
 
 MOST_DEATHS = 4  # in a row without progress
 LESS_MEMORY = "lower the batch size or the short side, or give each trial a whole GPU or a larger node"
+KEEPS_DYING = f"its process keeps dying, perhaps out of memory; {LESS_MEMORY}"
 
 
 class Lost(FileNotFoundError):

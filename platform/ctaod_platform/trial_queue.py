@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from ctaod_platform.claims import BEAT_SECONDS, Claims
 from ctaod_platform.console import note
-from ctaod_platform.failures import LESS_MEMORY, Deaths
+from ctaod_platform.failures import KEEPS_DYING, Deaths
 from ctaod_platform.stages.streams import Stream
 from ctaod_platform.stages.trial_files import Result
 from ctaod_platform.stages.trials import Trial, stored_result
@@ -14,8 +14,9 @@ from ctaod_platform.study import Study
 
 
 class TrialQueue:
-    def __init__(self, studies: Sequence[Study], failed_models: Mapping[str, str], claims: Claims) -> None:
-        self._studies, self._failed_models, self._claims = deque(studies), failed_models, claims
+    def __init__(self, studies: Sequence[Study], failed: Mapping[str, str], claims: Claims) -> None:
+        """`failed` gains the causes of failed stages, by a model's key or the statistics' name."""
+        self._studies, self._failed, self._claims = deque(studies), failed, claims
         self._store = studies[0].plan.store
         self._waiting: dict[str, list[Study]] = {}  # for each trial that has been taken
         self._returned: deque[list[Trial]] = deque()
@@ -84,9 +85,7 @@ class TrialQueue:
     def retry(self, trials: list[Trial], images_reached: int, cause: str) -> None:
         """After their process has died."""
         if self._deaths.is_final(trials[0].id, images_reached):
-            self.fail_leader(
-                trials, cause or f"its process keeps dying, perhaps out of memory; {LESS_MEMORY}"
-            )
+            self.fail_leader(trials, cause or KEEPS_DYING)
         else:
             note(f"Trial {trials[0].id} lost its worker, and goes on from its last checkpoint")
             self.put_back(trials)
@@ -95,10 +94,11 @@ class TrialQueue:
         """One whose next trial has its model and statistics."""
         for study in self._studies:
             while trial := study.search.peek():
-                if trial.id in self._waiting or trial.model.key in self._failed_models:
+                cause = self._failed.get(trial.model.key) or self._failed.get(trial.statistics or "")
+                if cause or trial.id in self._waiting:
                     study.search.take()
                     self._waiting.setdefault(trial.id, []).append(study)
-                    if cause := self._failed_models.get(trial.model.key):
+                    if cause:
                         self._finish(trial, {"error": cause})
                 elif trial.model.is_in(self._store) and (
                     not trial.statistics or self._store.exists(trial.statistics)

@@ -112,7 +112,7 @@ class Site:
         else:  # pods would each have these ports to themselves
             number = int(name.partition("-")[2])
             ports = {"min-worker-port": 20000 + 500 * number, "max-worker-port": 20499 + 500 * number}
-            options |= {"address": address, "dashboard-agent-listen-port": 52366 + number, **ports}
+            options |= {"address": address, "dashboard-agent-listen-port": 19000 + number, **ports}
         command = (
             ["ray", "start", "--head", "--no-monitor"] if is_head else ["python", "-c", JOINING, "start"]
         )

@@ -2,10 +2,14 @@
 
 import json
 import shutil
+import signal
 import subprocess
 import sys
+import time
+from collections import Counter
 from pathlib import Path
 
+import psutil
 import pytest
 from mlflow import MlflowClient
 
@@ -164,6 +168,38 @@ def test_failed_trials_give_status_one_and_spare_the_others(workspace, tmp_path)
     assert "needs more than 20 source images" in Path(result["report"]).read_text()
     statuses = sorted(run.info.status for run in mlflow_runs(tmp_path / "store")[1])
     assert statuses == ["FAILED"] * 3 + ["FINISHED"] * 3
+
+
+@pytest.mark.slow
+def test_running_out_of_memory_fails_only_those_trials(workspace, tmp_path):
+    """Under a limit of 5 GB a process, with a batch whose pixels alone take more."""
+    job = [sys.executable, "jobs/sweep_skip.py", "--json", "--config", workspace / "sweep.yaml"]
+    sizes = "--set", "search={tau1: 2, short_side: [128, 4096]}", "run.batch_size=20", "evenly_skip=[]"
+    command = ["prlimit", f"--data={5 * 10**9}", *job, "--store", tmp_path / "store", *sizes]
+    trials = json.loads(run(command, quiet_environment(tmp_path / "home"), status=1).stdout)["trials"]
+    ends = Counter((trial["params"]["short_side"], trial["status"]) for trial in trials)
+    assert ends == {(128, "finished"): 3, (4096, "failed"): 3}
+    assert all("out of memory; lower the batch size" in each["error"] for each in trials if "error" in each)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_a_signal_leaves_no_process_and_no_stale_run(number, workspace, tmp_path, command):
+    store, longer = tmp_path / "store", ("--set", "streams.0.rounds=100")
+    job = [sys.executable, "jobs/sweep_skip.py", "--config", workspace / "sweep.yaml", "--store", store]
+    with psutil.Popen([*job, *longer], env=quiet_environment(tmp_path / "home"), cwd=ROOT) as driver:
+        while not any(store.glob("trials/*/predictions-3.parquet")):
+            assert driver.poll() is None
+            time.sleep(0.2)
+        started = driver.children(recursive=True)
+        driver.send_signal(number)
+        assert driver.wait(15) == (-number if number == signal.SIGKILL else 128 + number)
+    left = psutil.wait_procs(started, 15 if number == signal.SIGKILL else 2)[1]
+    assert [each.cmdline() for each in left if each.status() != psutil.STATUS_ZOMBIE] == []
+    if number == signal.SIGKILL:
+        assert [run.info.status for run in mlflow_runs(store)[1]] == ["RUNNING"]
+        command("track", "--store", store)
+    assert [run.info.status for run in mlflow_runs(store)[1]] == ["KILLED"]
 
 
 def test_rounds_wait_for_each_other_and_a_pruned_trial_is_recorded_as_pruned(workspace, tmp_path):
