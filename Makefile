@@ -23,7 +23,7 @@ test: $(INSTALLED)
 
 $(SERVERS):
 	micromamba create --yes --quiet --prefix $(CURDIR)/.servers --channel conda-forge \
-		kubernetes-server=1.34 kubernetes-client=1.34 etcd=3.4 seaweedfs=4.18 postgresql=18
+		kubernetes-server=1.34 kubernetes-client=1.34 etcd=3.4 seaweedfs=4.09 postgresql=18
 
 test-deployment: $(INSTALLED) $(SERVERS)
 	tests/deployment/isolated $(BIN)/python -m pytest tests/deployment $(ARGS)

@@ -31,7 +31,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: seaweedfs
-          image: chrislusf/seaweedfs:4.18
+          image: chrislusf/seaweedfs:4.09  # 4.12 to 4.20 can spin on a core, reconnecting to themselves
           # Its other servers have no login, so they listen on loopback.
           command:
             - sh

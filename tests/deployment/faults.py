@@ -16,9 +16,7 @@ from support import run
 KINDS = ("worker", "node", "driver", "mlflow", "s3", "disk")
 # As `ray up` would leave it: a job that starts while a node is down still counts on two.
 NODE_TYPES = {"available_node_types": {"cpu": {"resources": {"CPU": 1}, "max_workers": 2}}}
-_BUSY = (
-    r"ray::(ImplicitFunc|RayTrainWorker|Shard|Statistics|build|TrainController)|multiprocessing\.forkserver"
-)
+_BUSY = r"ray::(ImplicitFunc|RayTrainWorker|Shard|Statistics|build|TrainController)|ctaod_platform"
 
 
 class Stage:

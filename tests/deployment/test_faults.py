@@ -82,8 +82,7 @@ def assert_tidy(stage, store, summary):
     )
     assert "report.html" in [each.path for each in MlflowClient().list_artifacts(parent.info.run_id)]
 
-    with store.local_file(f"studies/{summary['id']}/optuna.log") as path:
-        (path := stage.disk.parent / "journal").write_bytes(path.read_bytes())
+    (path := stage.disk.parent / "journal").write_bytes(store.read(f"studies/{summary['id']}/optuna.log"))
     study = optuna.load_study(
         study_name=None, storage=optuna.storages.JournalStorage(JournalFileBackend(str(path)))
     )
@@ -94,7 +93,10 @@ def assert_tidy(stage, store, summary):
 
 def assert_idle(stage):
     def working():
-        pattern = r"^python jobs/|forkserver|^ray::(?!IDLE|DashboardAgent|RuntimeEnvAgent)"
+        # Ray keeps these for the whole cluster.
+        pattern = (
+            r"^python jobs/|ctaod_platform|^ray::(?!IDLE|DashboardAgent|RuntimeEnvAgent|_AutoscalingCoord)"
+        )
         return [process for pod in (stage.head, *stage.workers) for process in pod.processes(pattern)]
 
     until(lambda: not working(), 45, lambda: [each.cmdline() for each in working()])
