@@ -18,6 +18,12 @@ GRADIENT_TOLERANCE = 0.3
 log = logging.getLogger(__name__)
 
 
+def agree(found: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
+    """Each is a result, and perhaps a gradient or an update."""
+    compared = zip(found, expected, (VALUE_TOLERANCE, GRADIENT_TOLERANCE), strict=False)
+    return all((ours - theirs).norm() <= tolerance * theirs.norm() for ours, theirs, tolerance in compared)
+
+
 class CheckedCompile(Generic[Arguments, Result]):
     """Runs a pure function of tensors compiled, until the first call with some shapes fails or disagrees.
 
@@ -54,11 +60,8 @@ class CheckedCompile(Generic[Arguments, Result]):
         try:
             self._compiled = self._compiled or torch.compile(self._plain)
             found = self._evidence(self._compiled(*args, **kwargs))
-            for ours, theirs, tolerance in zip(
-                found, expected, (VALUE_TOLERANCE, GRADIENT_TOLERANCE), strict=False
-            ):
-                if not (ours - theirs).norm() <= tolerance * theirs.norm():
-                    raise ArithmeticError("its results differ from the plain step's")
+            if not agree(found, expected):
+                raise ArithmeticError("its results differ from the plain step's")
         except Exception as error:  # A missing toolchain or a compiler fault must not end the run.
             log.warning("Not using the compiled step: %s", error)
             return False

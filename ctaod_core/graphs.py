@@ -33,8 +33,8 @@ class _Graph(NamedTuple):
 class Graphs:
     """Those of one method, for each shape of batch that it has met while `recording`."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.is_enabled = device.type == "cuda"
+    def __init__(self, device: torch.device, *, allowed: bool = True) -> None:
+        self.is_enabled = allowed and device.type == "cuda"
         self._is_recording = False
         self._recorded: dict[object, tuple[Images, list[_Graph]]] = {}
         if self.is_enabled:
@@ -68,6 +68,10 @@ class Graphs:
         seen = graphs[0].replay()
         return seen, graphs[1].replay if len(graphs) > 1 else partial(learn, seen)
 
+    def give_up(self, reason: str) -> None:
+        log.warning("Not using CUDA graphs: %s", reason)
+        self.is_enabled, self._recorded = False, {}
+
     def _try_to_record(self, key: object, images: Images, functions: list[Callable[[Any], Any]]) -> None:
         if len(self._recorded) == _MOST_GRAPHS:
             return
@@ -92,8 +96,7 @@ class Graphs:
                     graphs.append(_Graph(kernels, tree_map_only(Tensor, Tensor.detach, value)))
                 self._recorded[key] = inputs, graphs
             except RuntimeError as error:  # It waited for the device, or the graphs' memory ran out.
-                log.warning("Not using CUDA graphs: %s", str(error).splitlines()[0])
-                self.is_enabled, self._recorded = False, {}
+                self.give_up(str(error).splitlines()[0])
         torch.cuda.current_stream().wait_stream(self._stream)
 
     def _inputs_like(self, images: Images) -> Images:

@@ -16,7 +16,6 @@ from ctaod_core.adaptation.parts import Part, wrap
 from ctaod_core.adaptation.statistics import SampleSettings, StatisticsKind
 from ctaod_core.adaptation.taps import Taps, stride_of
 from ctaod_core.data.dataset import Dataset
-from ctaod_core.data.images import resized_size
 from ctaod_core.data.indexing import index_dataset
 from ctaod_core.data.streams import Segment, read_batches
 from ctaod_core.detectors.base import Detector
@@ -107,8 +106,8 @@ def collect_activations(
 ) -> ActivationStatistics:
     """Over all of `sample`, so the batch size does not matter. Use the size of the run that will adapt."""
     keep_freed_memory()
-    sample, short_side = index_dataset(sample), short_side or detector.short_side
-    sizes = [resized_size(*sample.size(row), short_side, long_side) for row in range(len(sample))]
+    sample, sides = index_dataset(sample), detector.sides(short_side, long_side)
+    sizes = [sides.of(*sample.size(row)) for row in range(len(sample))]
     height, width = np.median(sizes, 0).astype(int).tolist()
     totals: dict[int, list[Tensor]] = {}  # images, mean, and squared distances from it, by Welford's method
 
@@ -126,10 +125,10 @@ def collect_activations(
 
     frozen = frozen_copy(detector, runtime, backbone_as_trained=True)
     taps, _ = tap_norms(frozen.backbone, settings, (height, width), add)
-    for batch in read_batches(Segment("source", sample), batch_size, short_side, long_side):
+    for batch in read_batches(Segment("source", sample), batch_size, *sides):
         images = batch.images.to(runtime.device)
         with taps.listening(images), runtime.autocast():
-            frozen.backbone(frozen.normalised(images))
+            frozen.run_backbone(images)
         advance(len(batch.rows))
     if not all(squares.isfinite().all() for _, _, squares in totals.values()):
         raise InputError(f"{sample.name}: the detector's features on these images are not finite")

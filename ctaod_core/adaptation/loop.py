@@ -69,7 +69,7 @@ class StreamRun:
         """Runs that share a device hold `device_lock` while they are timed, so each is as fast as alone."""
         keep_freed_memory()
         self._method, self._runtime = method, method.runtime
-        self._sides = short_side or method.detector.short_side, long_side
+        self._sides = method.detector.sides(short_side, long_side)
         self._device_lock = device_lock or nullcontext()
         self._warm_shapes: set[tuple[int, ...]] = set()
         self._started = 0.0  # moved on by whatever is not timed
@@ -162,7 +162,7 @@ class StreamRun:
     def _read(self) -> None:
         self._runtime.synchronize()
         if self._unread:
-            self._found.append(Predictions.join([_in_original_pixels(*each[:3]) for each in self._unread]))
+            self._found.append(Predictions.join([in_original_pixels(*each[:3]) for each in self._unread]))
             self._steps += [{name: float(value) for name, value in each[3].items()} for each in self._unread]
             self._unread = []
 
@@ -180,7 +180,7 @@ def run_stream(
     return (run.domain(segment, advance) for segment in stream)
 
 
-def _in_original_pixels(detections: Detections, rows: list[int], scales: NDArray[np.float64]) -> Predictions:
+def in_original_pixels(detections: Detections, rows: list[int], scales: NDArray[np.float64]) -> Predictions:
     xyxy, labels, scores, valid = (field.numpy() for field in detections)
     image = np.broadcast_to(np.array(rows)[:, None], valid.shape)
     original = (xyxy / scales[:, None]).astype(np.float32)

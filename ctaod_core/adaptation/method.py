@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 
 from ctaod_core.adaptation.parts import Part, parts_of
 from ctaod_core.adaptation.statistics import StatisticsKind
-from ctaod_core.compilation import CheckedCompile
+from ctaod_core.compilation import CheckedCompile, agree
 from ctaod_core.data.records import Detections, Images
 from ctaod_core.detectors.base import Detector
 from ctaod_core.detectors.precision import frozen_copy
@@ -52,7 +51,9 @@ class Method(ABC):
         self.detector = frozen_copy(
             detector, context.runtime, backbone_as_trained=self.reads_backbone_layers()
         )
-        self._graphs = Graphs(context.runtime.device)
+        self._graphs = Graphs(context.runtime.device, allowed=not detector.waits_for_device)
+        self._has_warmed_up = False
+        self._probed: list[Tensor] | None = None  # while graphs are checked
         self._looks: list[CheckedCompile[..., Any]] = []
         self.state = self.build_state(context)
         self._initial_state = self.state_dict()
@@ -93,8 +94,16 @@ class Method(ABC):
         parameters: Sequence[Tensor] = (),
     ) -> Callable[[Images], tuple[Seen, Callable[[], Any]]]:
         """Compiled as by `CheckedCompile` and replayed as by `Graphs.run`, where the runtime does that."""
-        self._looks.append(CheckedCompile(look, probe, parameters, enabled=self.runtime.compiles))
-        return partial(self._graphs.run, look=self._looks[-1], learn=learn)
+        compiles = self.runtime.compiles and not self.detector.waits_for_device
+        self._looks.append(checked := CheckedCompile(look, probe, parameters, enabled=compiles))
+
+        def run(images: Images) -> tuple[Seen, Callable[[], Any]]:
+            seen, learning = self._graphs.run(images, checked, learn)
+            if self._probed is not None:
+                self._probed.append(probe(seen).detach().float().flatten())
+            return seen, learning
+
+        return run
 
     def build_state(self, context: Context) -> nn.Module:
         return nn.Module()
@@ -109,11 +118,27 @@ class Method(ABC):
         return self._predict(images)[0]
 
     def warm_up(self, images: Images) -> None:
-        """Run every path once on this shape, and undo it."""
+        """Run every path once on this shape, and undo it. The first graphs are compared with eager runs."""
         before = self.state_dict()
+        eager = self._outcome(images, before) if self._graphs.is_enabled and not self._has_warmed_up else None
         with self._graphs.recording():
             self.exercise(images)
         self.load_state_dict(before)
+        if eager and self._graphs.is_enabled and not agree(self._outcome(images, before), eager):
+            self._graphs.give_up("their results differ from the eager step's")
+        self._has_warmed_up = True
+
+    def _outcome(self, images: Images, before: Mapping[str, Tensor]) -> list[Tensor]:
+        """What every path sees, and how the state changes. That is undone."""
+        probed: list[Tensor] = []
+        self._probed = probed
+        self.exercise(images)
+        changes = [
+            (each.double() - before[name].double()).flatten() for name, each in self.state_dict().items()
+        ]
+        self._probed = None
+        self.load_state_dict(before)
+        return [torch.cat(probed), torch.cat([torch.zeros(1), *changes])]
 
     def exercise(self, images: Images) -> None:
         self.step(images)

@@ -39,6 +39,7 @@ class StatisticsKind(NamedTuple):
     settings_type: type[SampleSettings]  # those of the method's settings that decide the result
     collect: Callable[..., Any]
     from_bytes: Callable[[bytes], Any]
+    needs_labels: bool = False
 
 
 class SourceSettings(SampleSettings):
@@ -105,9 +106,7 @@ def collect_statistics(
 
     pooled, moments = [], None
     generator = torch.Generator().manual_seed(0)
-    for batch in read_batches(
-        Segment("source", sample), batch_size, short_side or detector.short_side, long_side
-    ):
+    for batch in read_batches(Segment("source", sample), batch_size, *detector.sides(short_side, long_side)):
         images, targets = batch.images.to(runtime.device), _targets(sample, batch).to(runtime.device)
         means, features, labels, usable = unpadded(look, runtime, images, targets)
         features, labels = features[usable], labels[usable]
@@ -126,7 +125,7 @@ def collect_statistics(
     return SourceStatistics(image_features, *moments.finish())
 
 
-FEATURES = StatisticsKind(SourceSettings, collect_statistics, SourceStatistics.from_bytes)
+FEATURES = StatisticsKind(SourceSettings, collect_statistics, SourceStatistics.from_bytes, needs_labels=True)
 
 
 def _targets(dataset: Dataset, batch: Batch) -> Targets:

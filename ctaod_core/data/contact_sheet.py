@@ -6,9 +6,11 @@ from PIL import Image, ImageDraw, ImageFont
 
 from ctaod_core.data.dataset import Dataset
 
+Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
+
 _WIDTH, _COLUMNS, _CAPTION, _GAP = 480, 3, 20, 6
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
-_COLOURS = ("#56B4E9", "#E69F00", "#009E73", "#F0E442", "#CC79A7", "#D55E00", "#0072B2")
+COLOURS = ("#56B4E9", "#E69F00", "#009E73", "#F0E442", "#CC79A7", "#D55E00", "#0072B2")
 _IGNORED = "#BBBBBB"
 
 
@@ -26,9 +28,15 @@ def contact_sheet(samples: Sequence[tuple[Dataset, int]]) -> Image.Image:
     return sheet
 
 
-def _tile(
-    dataset: Dataset, row: int, colours: dict[str, str], font: ImageFont.FreeTypeFont | ImageFont.ImageFont
-) -> Image.Image:
+def draw_caption(image: Image.Image, text: str, left: float, top: float, colour: str, font: Font) -> None:
+    """Above a box's corner, and inside the image."""
+    draw, (_, _, width, height) = ImageDraw.Draw(image), font.getbbox(text)
+    corner = min(max(left, 0), image.width - width), max(top - height, 0)
+    draw.rectangle(draw.textbbox(corner, text, font), colour)
+    draw.text(corner, text, "black", font)
+
+
+def _tile(dataset: Dataset, row: int, colours: dict[str, str], font: Font) -> Image.Image:
     image = dataset.image(row)
     scale = min(_WIDTH / image.width, 0.8 * _WIDTH / image.height)
     image = image.resize((max(round(image.width * scale), 1), max(round(image.height * scale), 1)))
@@ -36,15 +44,13 @@ def _tile(
     named = set()
     for xyxy, label, ignore in zip(objects.xyxy * scale, objects.label, objects.ignore, strict=True):
         (left, top, right, bottom), name = xyxy.clip(-_WIDTH, 2 * _WIDTH).tolist(), dataset.classes[label]
-        colour = _IGNORED if ignore else colours.setdefault(name, _COLOURS[len(colours) % len(_COLOURS)])
+        colour = _IGNORED if ignore else colours.setdefault(name, COLOURS[len(colours) % len(COLOURS)])
         draw.rectangle((left, top, right, bottom), outline=colour, width=1 if ignore else 2)
         if ignore:
             draw.line((left, top, right, bottom), colour)
         elif name not in named:  # once a class, or names would hide a crowd
             named.add(name)
-            corner = min(max(left, 0), image.width - draw.textlength(name, font)), max(top - 14, 0)
-            draw.rectangle(draw.textbbox(corner, name, font), colour)
-            draw.text(corner, name, "black", font)
+            draw_caption(image, name, left, top, colour, font)
     tile = Image.new("RGB", (_WIDTH, image.height + _CAPTION), "white")
     tile.paste(image)
     ImageDraw.Draw(tile).text((0, image.height + 3), dataset.value("id", row)[-70:], "black", font)

@@ -8,6 +8,8 @@ import threading
 import zipfile
 import zlib
 from collections.abc import Iterator
+from contextlib import contextmanager
+from fractions import Fraction
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -107,14 +109,28 @@ class Video:
 
     def __init__(self, path: str) -> None:
         self._path = depend_on(Path(path))
+        self._demuxer = VIDEO_DEMUXERS[suffix_of(path)]
         self._frames, self._next = self.decoded(), 0
+
+    @contextmanager
+    def _opened(self) -> Iterator[Any]:
+        import av
+
+        with self._path.open("rb") as file, av.open(file, "r", format=self._demuxer) as container:
+            yield container
+
+    def rate(self) -> Fraction | None:
+        """Frames a second, on average."""
+        with self._opened() as container:
+            rate: Fraction | None = container.streams.video[0].average_rate
+            return rate and rate.limit_denominator(1001)
 
     def decoded(self) -> Iterator[Any]:
         import av
 
-        demuxer = VIDEO_DEMUXERS[suffix_of(self._path.name)]
+        demuxer = self._demuxer
         try:
-            with self._path.open("rb") as file, av.open(file, "r", format=demuxer) as container:
+            with self._opened() as container:
                 stream = container.streams.video[0]
                 stream.codec_context.options = {"max_pixels": str(MAX_PIXELS)}
                 frames, seconds = 0, 0.0

@@ -5,6 +5,7 @@ import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
@@ -67,9 +68,13 @@ def decode(encoded: bytes, name: str, size: tuple[int, int] | None = None) -> Im
         if not as_stored and (image.format != "PNG" or "exif" in image.info):
             ImageOps.exif_transpose(image, in_place=True)
         image.load()
-        if image.mode.startswith("I"):  # 16-bit grey, which Pillow's own conversion would clip to white
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        return image if image.mode == "RGB" else image.convert("RGB")
+        return as_rgb(image)
+
+
+def as_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I"):  # 16-bit grey, which Pillow's own conversion would clip to white
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def image_digest(encoded: bytes) -> str:
@@ -80,6 +85,19 @@ def encode_losslessly(image: Image.Image) -> bytes:
     buffer = io.BytesIO()
     image.save(buffer, "PNG", compress_level=1)
     return buffer.getvalue()
+
+
+class Sides(NamedTuple):
+    """The size at which a detector sees images."""
+
+    short_side: int
+    long_side: int | None = None
+    is_square: bool = False
+
+    def of(self, height: int, width: int) -> tuple[int, int]:
+        if self.is_square:
+            return self.short_side, self.short_side
+        return resized_size(height, width, self.short_side, self.long_side)
 
 
 def resized_size(height: int, width: int, short_side: int, long_side: int | None = None) -> tuple[int, int]:

@@ -12,7 +12,7 @@ from PIL import Image
 from ctaod_core.data.batching import in_groups, pad_images, prefetch
 from ctaod_core.data.corruptions import corrupt
 from ctaod_core.data.dataset import Dataset
-from ctaod_core.data.images import resized_size
+from ctaod_core.data.images import Sides
 from ctaod_core.data.records import Images
 from ctaod_core.errors import InputError
 
@@ -62,23 +62,28 @@ def sequences(dataset: Dataset, attribute: str) -> dict[str, Dataset]:
     return {value: dataset.take(own) for value, own in rows.items()}
 
 
+def batch_of(rows: list[int], images: Iterable[Image.Image], sides: Sides, pinned: bool = False) -> Batch:
+    resized, scales = [], []
+    for image in images:
+        height, width = sides.of(image.height, image.width)
+        resized.append(image.resize((width, height), Image.Resampling.BILINEAR))
+        scales.append([width / image.width, height / image.height] * 2)
+    return Batch(rows, pad_images(resized, pinned=pinned), np.array(scales))
+
+
 def read_batches(
     segment: Segment,
     batch_size: int,
     short_side: int,
     long_side: int | None = None,
+    is_square: bool = False,
     *,
     start: int = 0,
     pinned: bool = False,
 ) -> Iterator[Batch]:
     def prepare(group: list[tuple[int, bytes]]) -> Batch:
-        resized, scales = [], []
-        for row, encoded in group:
-            image = segment.dataset.image(row, encoded)
-            height, width = resized_size(image.height, image.width, short_side, long_side)
-            resized.append(image.resize((width, height), Image.Resampling.BILINEAR))
-            scales.append([width / image.width, height / image.height] * 2)
-        return Batch([row for row, _ in group], pad_images(resized, pinned=pinned), np.array(scales))
+        images = (segment.dataset.image(row, encoded) for row, encoded in group)
+        return batch_of([row for row, _ in group], images, Sides(short_side, long_side, is_square), pinned)
 
     numbered = zip(range(len(segment.dataset)), segment.encoded_images(), strict=True)
     return prefetch(prepare, in_groups(islice(numbered, start, None), batch_size))

@@ -2,11 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 
+from ctaod_core.data.images import Sides
 from ctaod_core.data.records import Detections, DetectorOutput, Images, Regions, Targets
+from ctaod_core.errors import InputError
 
 
 class Detector(nn.Module, ABC):
@@ -14,6 +17,9 @@ class Detector(nn.Module, ABC):
 
     pixel_mean: Tensor
     pixel_std: Tensor
+    long_side: int | None = None  # its own cap at its own short side, if that is not 5/3 of it
+    is_square = False  # whether it takes images stretched to a square
+    waits_for_device = False  # such code can be neither compiled whole nor replayed
 
     def __init__(self, classes: Sequence[str], short_side: int) -> None:
         super().__init__()
@@ -26,6 +32,28 @@ class Detector(nn.Module, ABC):
     @abstractmethod
     def backbone(self) -> nn.Module:
         """The part that adaptation may change."""
+
+    @property
+    def optimised_part(self) -> nn.Module:
+        """The part whose norms may be folded, and whose weights rounded."""
+        return self
+
+    def sides(self, short_side: int | None = None, long_side: int | None = None) -> Sides:
+        """Its own, where none is given."""
+        short_side = short_side or self.short_side
+        own_cap = self.long_side and self.long_side * short_side // self.short_side
+        return Sides(short_side, long_side or own_cap, self.is_square)
+
+    def named(self, classes: Sequence[str] | None, origin: str) -> Self:
+        """With these class names in place of its own, if any are given."""
+        if classes and len(classes) != len(self.classes):
+            raise InputError(f"{origin}: has {len(self.classes)} classes, but `classes` lists {len(classes)}")
+        self.classes = tuple(classes or self.classes)
+        return self
+
+    def run_backbone(self, images: Images) -> None:
+        """For what listens inside it."""
+        self.backbone(self.normalised(images))
 
     @abstractmethod
     def forward(self, images: Images, targets: Targets | None = None) -> DetectorOutput:

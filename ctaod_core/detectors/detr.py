@@ -12,6 +12,7 @@ from ctaod_core.detectors import boxes
 from ctaod_core.detectors.base import Detector
 from ctaod_core.detectors.precision import Float32Linear
 from ctaod_core.detectors.sampling import assign
+from ctaod_core.detectors.stock import DETR_FAMILY, StockDetr
 from ctaod_core.errors import InputError
 
 
@@ -127,8 +128,8 @@ class Detr(Detector):
         }
 
 
-def load_detr(folder: Path) -> Detr:
-    """From a folder that `save_pretrained` wrote."""
+def load_detr(folder: Path) -> Detector:
+    """DETR or one of its family, from a folder that `save_pretrained` wrote."""
     import transformers
 
     verbosity = transformers.logging.get_verbosity()
@@ -136,10 +137,11 @@ def load_detr(folder: Path) -> Detr:
     transformers.logging.disable_progress_bar()
     try:
         kind = transformers.PreTrainedConfig.get_config_dict(folder)[0].get("model_type")
-        if kind != "detr":
-            raise ValueError(f"its model type is '{kind}', not 'detr'")
-        loaded: Any = transformers.DetrForObjectDetection.from_pretrained(
+        if kind not in ("detr", *DETR_FAMILY):
+            raise ValueError(f"its model type is '{kind}', not detr, {', '.join(DETR_FAMILY)}")
+        loaded: Any = transformers.AutoModelForObjectDetection.from_pretrained(
             folder,
+            trust_remote_code=False,
             dtype=torch.float32,
             use_safetensors=True,
             output_loading_info=True,
@@ -157,4 +159,4 @@ def load_detr(folder: Path) -> Detr:
             f"{folder}: {len(wrong)} weights are missing, unused or of the wrong shape for its config.json, "
             f"such as {wrong[0]}"
         )
-    return Detr(stock)
+    return Detr(stock) if kind == "detr" else StockDetr(stock)

@@ -18,15 +18,20 @@ _FILE_SUFFIXES = (".pth", ".pt", ".ckpt", ".bin", ".pkl", ".safetensors")
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 
 
+def is_published(name: str) -> bool:
+    """Whether it means the same on any machine."""
+    path = Path(name).expanduser()
+    is_hub_id = path.suffix not in _FILE_SUFFIXES and bool(_HUB_ID.fullmatch(name))
+    return not path.exists() and (name in NAMED_WEIGHTS or is_hub_id)
+
+
 def locate_weights(name: str | Path) -> Path:
     """A checkpoint file or a transformers folder on this machine, downloaded if need be."""
     name, path = str(name), Path(name).expanduser()
     if name and path.exists():
         return path.absolute()
-    if name in NAMED_WEIGHTS:
-        return named_weights_file(name)
-    if path.suffix not in _FILE_SUFFIXES and _HUB_ID.fullmatch(name):
-        return hub_folder(name)
+    if is_published(name):
+        return named_weights_file(name) if name in NAMED_WEIGHTS else hub_folder(name)
     if path.suffix in _FILE_SUFFIXES or "/" in name:
         raise InputError(f"{name}: no such weights file or folder")
     raise unknown_name("detector", name, NAMED_DETECTORS)
@@ -56,10 +61,4 @@ def load_detector(name: str | Path, classes: Sequence[str] | None = None) -> Det
         if header is None:
             return import_torchvision(weights, str(path), classes, file_digest(path))
         detector = restore_detector(weights, header, str(path))
-    if classes:
-        if len(classes) != len(detector.classes):
-            raise InputError(
-                f"{name}: has {len(detector.classes)} classes, but `classes` lists {len(classes)}"
-            )
-        detector.classes = tuple(classes)
-    return detector
+    return detector.named(classes, str(name))

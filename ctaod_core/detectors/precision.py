@@ -28,6 +28,14 @@ class Float32Linear(nn.Linear):
             return functional.linear(input.float(), self.weight, self.bias)
 
 
+class FoldedNorm(nn.Identity):
+    """Marks where a batch norm was."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.channels = channels
+
+
 def is_batch_norm(module: nn.Module) -> bool:
     """transformers' frozen norm is no BatchNorm2d, and has no `eps`."""
     return isinstance(module, nn.BatchNorm2d) or type(module).__name__.endswith("FrozenBatchNorm2d")
@@ -49,7 +57,7 @@ def fold_norms(model: nn.Module, spared: Container[nn.Module] = ()) -> None:
                 conv.weight, conv.bias = fuse_conv_bn_weights(
                     conv.weight, conv.bias, *statistics, norm.weight, norm.bias
                 )
-                setattr(parent, name, nn.Identity())
+                setattr(parent, name, FoldedNorm(conv.out_channels))
 
 
 def _with_plain_norms(model: nn.Module) -> set[nn.Module]:
@@ -71,9 +79,9 @@ def frozen_copy(detector: Detector, runtime: Runtime, *, backbone_as_trained: bo
     """
     frozen = copy.deepcopy(detector).eval()
     spared = _with_plain_norms(frozen.backbone) if backbone_as_trained else set()
-    fold_norms(frozen, spared)
+    fold_norms(frozen.optimised_part, spared)
     frozen.requires_grad_(False)
-    for module in set(frozen.modules()) - spared:
+    for module in set(frozen.optimised_part.modules()) - spared:
         # Autocast would otherwise convert every frozen weight again on every batch.
         if isinstance(module, nn.Conv2d | nn.Linear) and not isinstance(module, Float32Linear):
             module.to(runtime.dtype)

@@ -14,6 +14,7 @@ from ctaod_core.detectors.foreign_weights import class_names, put_channels_last,
 from ctaod_core.errors import InputError
 
 _V1, _V2 = FasterRCNN_ResNet50_FPN_Weights.COCO_V1, FasterRCNN_ResNet50_FPN_V2_Weights.COCO_V1
+COCO_LABELS = _V1.meta["categories"][1:]
 NAMED_WEIGHTS = {
     "fasterrcnn_resnet50_fpn": _V1,
     "FasterRCNN_ResNet50_FPN_Weights.COCO_V1": _V1,
@@ -59,13 +60,18 @@ def _published_hash(weights: Any) -> str:
 
 
 def import_torchvision(
-    state: Mapping[str, Tensor], origin: str, classes: Sequence[str] | None = None, digest: str = ""
+    state: Mapping[str, Tensor],
+    origin: str,
+    classes: Sequence[str] | None = None,
+    digest: str = "",
+    **known: Any,
 ) -> FasterRcnn:
-    """`classes` leaves out the background. `digest` is the file's SHA-256."""
+    """`classes` leaves out the background. `digest` is the file's SHA-256. `known` are settings."""
     weights = renamed(state, _RENAMES)
     try:
         # torchvision runs its published first version without epsilon, as it was trained.
-        settings = settings_of(weights, norm_eps=0.0 if digest.startswith(_published_hash(_V1)) else 1e-5)
+        known.setdefault("norm_eps", 0.0 if digest.startswith(_published_hash(_V1)) else 1e-5)
+        settings = settings_of(weights, **known)
         put_channels_last(weights)
         # torchvision puts the background first.
         for kind in ("weight", "bias"):
@@ -77,6 +83,6 @@ def import_torchvision(
             f"(missing or misshapen: {error})"
         ) from error
 
-    detector = FasterRcnn(settings, class_names(weights, classes, _V1.meta["categories"][1:], origin))
+    detector = FasterRcnn(settings, class_names(weights, classes, COCO_LABELS, origin))
     load_strictly(detector, weights, origin)
     return detector

@@ -54,21 +54,26 @@ def _parser() -> argparse.ArgumentParser:
         metavar="ID_OR_PATH",
         help="a name from `ctaod list detectors`, or weights",
     )
-    adapt.add_argument("--source", metavar="PATH", help="labelled source images, for alignment and ActMAD")
-    adapt.add_argument("--target", required=True, metavar="PATH", help="the dataset to adapt on and to score")
+    adapt.add_argument(
+        "--source", metavar="PATH", help="images like the training data; only alignment needs labels"
+    )
+    adapt.add_argument(
+        "--target", required=True, metavar="PATH", help="a dataset, a folder of images or a video"
+    )
     adapt.add_argument(
         "--domains",
         default="clean",
         help="corruptions in order, such as fog,clean, or one of `ctaod list streams` (default: clean)",
     )
-    adapt.add_argument(
-        "--method", default="align", metavar="NAME", help="from `ctaod list methods` (default: align)"
-    )
+    adapt.add_argument("--method", metavar="NAME", help="from `ctaod list methods` (default: equalise)")
     adapt.add_argument("--limit", type=int, metavar="N", help="only the first N images of each domain")
     adapt.add_argument("--short-side", type=int, metavar="PX", help="default: the detector's own")
 
     adapt.add_argument(
-        "--output", type=Path, metavar="FOLDER", help="write each domain's detections as COCO results"
+        "--output",
+        type=Path,
+        metavar="FOLDER",
+        help="write each domain's detections and, without labels, a video",
     )
 
     dataset = argparse.ArgumentParser(add_help=False, parents=[as_json])
@@ -123,20 +128,27 @@ def _parser() -> argparse.ArgumentParser:
         help="detectors, methods, objectives, formats, streams, splits, class-maps, backbones, "
         "corruptions or jobs",
     )
+    budget = argparse.ArgumentParser(add_help=False, parents=[store, as_json])
+    budget.add_argument("--min-fps", type=float, metavar="N", help="take the best setting that is this fast")
+    budget.add_argument(
+        "--max-updates", metavar="P", help="the best that updates on at most this share: 10%% or 0.1"
+    )
+    export = commands.add_parser(
+        "export",
+        parents=[budget],
+        help="write a study's chosen trial as a bundle, and log it as an MLflow model",
+    )
+    export.add_argument("study", nargs="?", metavar="STUDY", help="a name or id (default: the latest)")
+    export.add_argument("--trial", metavar="ID", help="in place of the chosen one")
+    export.add_argument("--output", type=Path, required=True, metavar="FOLDER", help="a new one")
     report = commands.add_parser(
-        "report", parents=[store, as_json], help="write a study's HTML report, also while it runs"
+        "report", parents=[budget], help="write a study's HTML report, also while it runs"
     )
     which = report.add_mutually_exclusive_group()
     which.add_argument(
         "studies", nargs="*", default=[], metavar="STUDY", help="names or ids (default: the latest)"
     )
     which.add_argument("--all", action="store_true", help="every study in the store")
-    report.add_argument(
-        "--min-fps", type=float, metavar="N", help="recommend the best setting that is this fast"
-    )
-    report.add_argument(
-        "--max-updates", metavar="P", help="the best that updates on at most this share: 10%% or 0.1"
-    )
     report.add_argument("--output", metavar="FILE.html", help="default: in the store")
     commands.add_parser("ui", parents=[store], help="serve MLflow on loopback").add_argument(
         "--port", type=int, default=5000

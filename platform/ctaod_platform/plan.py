@@ -166,7 +166,7 @@ class Plan(Stages):
             self.setups[stream].model,
             kind.settings_type(**kind.settings_type.known(settings.plain())),
         )
-        sample, sample_key = self._sample(own, stream)
+        sample, sample_key = self._sample(own, stream, kind.needs_labels)
         deciding = own.model_dump(exclude=set(SampleSettings.model_fields))  # the sample stands for the rest
         key = stage_key(
             "statistics", model.key, sample_key, type(own).__name__, deciding, run.plain(), self.device
@@ -175,14 +175,23 @@ class Plan(Stages):
         self.statistics.setdefault(name, Statistics(name, model, sample, kind, own, run, self.device))
         return name
 
-    def _sample(self, settings: SampleSettings, stream: str) -> tuple[Dataset, str]:
+    def _sample(self, settings: SampleSettings, stream: str, labelled: bool) -> tuple[Dataset, str]:
         model, sources, _ = self.setups[stream]
         if not sources:
             raise InputError(
                 "adapting needs source images for its statistics; name their dataset as `source`"
             )
-        if (selection := (stream, settings.source_images, settings.source_order)) not in self._samples:
-            source = concatenate([self.datasets.with_objects(spec, model.classes) for spec in sources])
+        if (
+            selection := (stream, settings.source_images, settings.source_order, labelled)
+        ) not in self._samples:
+            source = concatenate(
+                [
+                    self.datasets.with_objects(spec, model.classes)
+                    if labelled
+                    else self.datasets.labelled(spec, "train", model.classes)
+                    for spec in sources
+                ]
+            )
             sample = self.datasets.indexed(source_sample(source, settings))
             self._samples[selection] = sample, dataset_key(sample)
             _note_shared_images(sample, "source", self.streams[stream])

@@ -77,6 +77,11 @@ class Search:
             "params": trial.params(),
             "varied": trial.varied,
             "training": None if trial.model.given else trial.model.record_file,
+            "inputs": {
+                "model": trial.model.key,
+                "given": trial.model.given and trial.model.given.plain(),
+                "statistics": trial.statistics,
+            },
             "status": status_of(result) if result else "planned",
         }
         return {"metrics": {}, **result, **about, "cached": trial.id in self.cached}

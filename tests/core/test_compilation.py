@@ -44,7 +44,7 @@ def test_the_adapting_step_runs_under_inductor(trained, statistics):
     assert_compiled_adaptation_matches(trained, statistics)
 
 
-@pytest.mark.parametrize("name", ["dua", "actmad", "mean-teacher"])
+@pytest.mark.parametrize("name", ["dua", "actmad", "mean-teacher", "equalise"])
 def test_a_baselines_step_is_captured_whole(name, trained, source, monkeypatch):
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager", fullgraph=True))
     plain, compiled = (
@@ -54,6 +54,29 @@ def test_a_baselines_step_is_captured_whole(name, trained, source, monkeypatch):
         images, _ = labelled_batch(scenes(8, weather="fog"), rows)
         torch.testing.assert_close(compiled.step(images), plain.step(images))
     assert compiled.is_compiled
+
+
+@pytest.mark.parametrize("fault", [None, "sees", "learns"])
+def test_graphs_that_differ_from_the_eager_step_are_dropped(fault, trained, statistics, monkeypatch, caplog):
+    """A stand-in replays what a GPU would."""
+    method, (images, _) = (
+        Align(trained, AlignSettings(), Context(FP32, statistics)),
+        labelled_batch(scenes(4), [0, 1]),
+    )
+    graphs, recorded = method._graphs, []
+    graphs.is_enabled = True
+
+    def run(images, look, learn):
+        is_replay = graphs.is_enabled and bool(recorded)
+        recorded.extend([look] * graphs._is_recording)
+        seen = look(images._replace(pixels=images.pixels // 4) if is_replay and fault == "sees" else images)
+        return seen, lambda: None if is_replay and fault == "learns" else learn(seen)
+
+    monkeypatch.setattr(graphs, "run", run)
+    before = method.state_dict()
+    method.warm_up(images)
+    assert (method.execution == "eager") == bool(fault) == ("Not using CUDA graphs" in caplog.text)
+    torch.testing.assert_close(method.state_dict(), before, rtol=0, atol=0)
 
 
 def test_a_graph_for_a_later_shape_is_checked_too(monkeypatch):

@@ -25,6 +25,7 @@ from support import FP32, TINY_TRAINING, method_for, scenes, tiny_detector, tiny
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
 EAGER_SETTINGS = {
+    "equalise": {"min_shift": -9},
     "align": {"ema_rate": 0.5},
     "align-skip": {"ema_rate": 0.5, "tau1": "inf", "tau2": "inf", "forced_period": 2},
     "evenly-skip": {"ema_rate": 0.5, "every": 2},
@@ -85,7 +86,7 @@ def test_a_replayed_method_matches_the_cpu(name, trained, source, batches):
     assert method.execution == "CUDA graphs"
 
 
-@pytest.mark.parametrize("name", ["direct", "align", "align-skip", "actmad", "mean-teacher"])
+@pytest.mark.parametrize("name", ["direct", "align", "align-skip", "actmad", "mean-teacher", "equalise"])
 @pytest.mark.parametrize("kind", OTHER_DETECTORS)
 def test_every_detector_replays_in_bf16(kind, name, source, batches):
     method = method_for(name, OTHER_DETECTORS[kind](), source, on_gpu("bf16"), **EAGER_SETTINGS.get(name, {}))

@@ -25,6 +25,7 @@ ADAPTING = {
     "align-skip": ("align-skip", {"ema_rate": 0.5, "tau1": 0.01}, r"\.adaptor\."),
     "align norms": ("align", {"update": "norms"}, r"(bn\d|norm\d?|norms\.\d|downsample\.1)\.(weight|bias)$"),
     "align backbone": ("align", {"update": "backbone"}, ANY_WEIGHT),
+    "equalise": ("equalise", {"min_shift": -9}, ""),
     "norm": ("norm", {}, ""),
     "dua": ("dua", {}, "running_(mean|var)$"),
     "actmad": ("actmad", {"lr": 1e-3}, ANY_WEIGHT),
@@ -78,7 +79,7 @@ def test_only_its_own_part_moves_and_predictions_come_first(
     # The same kernels run with and without gradients, except for attention.
     tolerance = EXACT if kind == "resnet" else {"rtol": 0, "atol": 1e-4 if precision == "fp32" else 0.05}
     torch.testing.assert_close(steps[0].detections.scores, expected.scores, **tolerance)
-    if name not in ("norm", "dua"):
+    if name not in ("norm", "dua", "equalise"):
         direct = build("direct", detector, None, runtime).step(batches[0]).detections.scores
         folded = not method.reads_backbone_layers()
         tolerance = tolerance if folded else {"rtol": 0, "atol": 1e-3 if precision == "fp32" else 0.15}
@@ -86,7 +87,7 @@ def test_only_its_own_part_moves_and_predictions_come_first(
     moved = {
         key for key, tensor in method.detector.state_dict().items() if not torch.equal(tensor, before[key])
     }
-    assert bool(moved) == (name != "norm") and all(
+    assert bool(moved) == bool(may_move) and all(
         re.match(rf"(stages|model\.backbone)\..*({may_move})", key) for key in moved
     )
     torch.testing.assert_close(detector.state_dict(), original, **EXACT)
@@ -117,7 +118,7 @@ def test_a_batch_that_gives_nan_is_reported_and_leaves_no_trace(variant, trained
     torch.testing.assert_close(
         [each for each in method.state.parameters() if each.requires_grad], before, **EXACT
     )
-    if name != "mean-teacher":  # whose teacher still moves towards the student
+    if name not in ("mean-teacher", "equalise"):  # whose teacher, or view of the images, still moves
         torch.testing.assert_close(method.predict(batches[1]), expected, **EXACT)
 
 

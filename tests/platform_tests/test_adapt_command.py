@@ -1,6 +1,8 @@
 import json
 import sys
 
+import av
+import numpy as np
 import pytest
 
 import miniatures
@@ -9,7 +11,7 @@ from ctaod_core.adaptation.method import Context
 from ctaod_core.adaptation.methods.direct import Direct, DirectSettings
 from ctaod_core.data.reading import read_dataset
 from ctaod_core.data.streams import corrupted_segment
-from support import DETR, FP32, ROOT, run
+from support import DETR, FP32, ROOT, run, scenes
 
 
 def test_adapt_prints_one_json_value_with_the_promised_keys(workspace):
@@ -80,14 +82,37 @@ def test_detr_scores_as_it_does_with_its_own_processor(command, samples, short_s
     )
 
 
-def test_a_video_is_adapted_on_without_labels(command, workspace, tmp_path):
+def test_a_video_is_adapted_on_without_labels(command, refusal, workspace, tmp_path):
     video = miniatures.video(tmp_path / "drive.mp4", [frame.image for frame in miniatures.frames(6)])
-    model, source = workspace / "model.safetensors", workspace / "coco"
-    result = command(
-        "adapt", "--detector", model, "--source", source, "--target", video, "--output", tmp_path
-    )
-    assert (result["mAP"], result["backward_steps"]) == (None, 2)
+    model, source = workspace / "model.safetensors", workspace / "coco/train2017"
+    adapt = ["adapt", "--detector", model, "--source", source, "--output", tmp_path]
+    result = command(*adapt, "--target", video)
+    assert (result["mAP"], result["params"]["method"]) == (None, "equalise")
     assert {each["image_id"] for each in json.loads((tmp_path / "clean.json").read_text())} == set(range(6))
+    with av.open(str(tmp_path / "clean.mp4")) as annotated:
+        assert (annotated.streams.video[0].average_rate, len(list(annotated.decode()))) == (10, 6)
+    assert "would replace it" in refusal(*adapt, "--target", tmp_path / "clean.mp4")
+    assert "needs labels" in refusal(*adapt, "--target", video, "--method", "align")
+
+
+def test_the_video_of_a_folder_shows_each_confident_box(command, workspace, tmp_path):
+    (folder := tmp_path / "frames").mkdir()
+    originals = [
+        scenes(3).image(row).resize(size) for row, size in enumerate([(383, 255), (192, 128), (255, 255)])
+    ]
+    for number, image in enumerate(originals):
+        image.save(folder / f"{number}.png")
+    model = workspace / "model.safetensors"
+    command("adapt", "--detector", model, "--method", "direct", "--target", folder, "--output", tmp_path)
+    with av.open(str(tmp_path / "clean.mp4")) as annotated:
+        frames = [np.asarray(frame.to_image(), float) for frame in annotated.decode()]
+    assert [frame.shape for frame in frames] == [(256, 384, 3)] * 3
+    change = np.abs(frames[1] - np.asarray(originals[1].resize((384, 256)))).max(2)
+    found = [
+        each for each in json.loads((tmp_path / "clean.json").read_text()) if each["image_id"] == "1.png"
+    ]
+    x, y, width, height = (round(2 * side) for side in max(found, key=lambda each: each["score"])["bbox"])
+    assert change[y + height - 2 : y + height + 2, x : x + width].max(0).mean() > 25 > 4 * np.median(change)
 
 
 def test_the_python_example_in_the_docs(workspace):

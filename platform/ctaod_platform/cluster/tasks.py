@@ -32,7 +32,8 @@ def build_shards(shards: Sequence[Shard], store: Store, cluster: Cluster) -> Non
 
 def build_statistics(stages: Sequence[Statistics], store: Store, cluster: Cluster) -> dict[str, str]:
     """Returns why some did not fit into memory, by their name."""
-    need, work, failures = cluster.capacity.trial, "collecting source statistics", {}
+    need, work = cluster.capacity.trial, "collecting source statistics"
+    failures: dict[str, str] = {}
     # One call each, so that the worker exits and frees its GPU memory.
     options: Any = {"num_cpus": need.cpus, "num_gpus": need.gpus, "max_calls": 1, "max_retries": _RETRIES}
     build: Any = ray.remote(**options)(Statistics.build)

@@ -5,11 +5,14 @@ import json
 import multiprocessing
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import torch
+from pydantic import Field
 
-from ctaod_core.adaptation.methods import METHODS
+from ctaod_core.adaptation.methods import DEFAULT_METHOD, METHODS
+from ctaod_core.data.annotated_video import write_annotated
 from ctaod_core.data.files import reading
 from ctaod_core.data.results import results_entries
 from ctaod_core.errors import InputError, unknown_name
@@ -18,11 +21,12 @@ from ctaod_core.settings import Seed, Settings, parse_settings
 from ctaod_dashboards.tables import domain_table, percent
 from ctaod_platform.commands import Outcome
 from ctaod_platform.config import apply_overrides
-from ctaod_platform.console import progress
+from ctaod_platform.console import note, progress
 from ctaod_platform.plan import Plan, split_settings
 from ctaod_platform.specs import DatasetSpec, RunSettings, Severity
 from ctaod_platform.stages.measurement import Measurement
 from ctaod_platform.stages.shards import Shard
+from ctaod_platform.stages.streams import Stream
 from ctaod_platform.store import Store
 from ctaod_platform.study_specs import StudySpec
 
@@ -38,11 +42,14 @@ class AdaptOptions(Settings):
     shuffle: bool = False
     gradual: bool = False
     classes: tuple[str, ...] | None = None
+    video: bool | None = None  # by default, where the target has no labels
+    drawn_score: float = Field(0.5, ge=0, le=1)
     source: dict[str, Any] | None = None  # further settings of each dataset, such as `class_map`
     target: dict[str, Any] | None = None
 
 
 def execute(arguments: argparse.Namespace) -> Outcome:
+    arguments.method = arguments.method or DEFAULT_METHOD
     values = apply_overrides(
         {} if arguments.short_side is None else {"short_side": arguments.short_side}, arguments.set
     )
@@ -82,21 +89,25 @@ def execute(arguments: argparse.Namespace) -> Outcome:
     plan = Plan(spec, store, device)
     (trial,) = plan.trials(arguments.method, values, seeds=[options.seed])
 
-    if arguments.output:
-        with reading(arguments.output):
-            arguments.output.mkdir(parents=True, exist_ok=True)
+    stream, found = plan.streams[trial.stream], {}
+    videos = _prepare_output(arguments, stream, options.video)
     _build_shards(plan.missing_shards(), store)
     for statistics in plan.missing_statistics():
         with progress("Source statistics", len(statistics.sample), "images") as bar:
             statistics.build(store, bar.update)
-    measurement = Measurement(trial, stream := plan.streams[trial.stream], store)
+    measurement = Measurement(trial, stream, store)
     with progress(arguments.method, stream.images, "images") as bar:
         for position, domain in measurement.run(bar.update):
             if arguments.output:
                 entries = results_entries(stream.domains[position].dataset, domain.predictions)
                 with reading(path := arguments.output / f"{domain.name}.json"):
                     path.write_text(json.dumps(entries))
+                if position in videos:
+                    found[position] = domain.predictions
     result = measurement.result()
+    for position, predictions in found.items():  # afterwards, so that encoding is not in the peak memory
+        segment = next(iter(stream.segments(store, position)))
+        write_annotated(videos[position], segment, predictions, options.drawn_score)
 
     metrics, run = result["metrics"], result["run"]
     text = (
@@ -107,6 +118,23 @@ def execute(arguments: argparse.Namespace) -> Outcome:
     )
     about = {"params": trial.params(), "run": run, "unmatched_classes": plan.datasets.unmatched}
     return Outcome({**metrics, "domains": result["domains"], **about}, text)
+
+
+def _prepare_output(arguments: argparse.Namespace, stream: Stream, wanted: bool | None) -> dict[int, Path]:
+    """Where the annotated videos go, by their domain's position."""
+    is_labelled = stream.domains[0].dataset.labelled
+    if not arguments.output:
+        if wanted or not is_labelled:
+            note("Add --output FOLDER to keep the detections and an annotated video")
+        return {}
+    with reading(arguments.output):
+        arguments.output.mkdir(parents=True, exist_ok=True)
+    domains = stream.domains if (not is_labelled if wanted is None else wanted) else ()
+    videos = {position: arguments.output / f"{domain.name}.mp4" for position, domain in enumerate(domains)}
+    own = Path(stream.domains[0].dataset.value("path", 0) or "")
+    if any(path.exists() and path.samefile(own) for path in videos.values()):
+        raise InputError(f"{own}: the annotated video would replace it; choose another --output")
+    return videos
 
 
 def _build_shards(shards: Sequence[Shard], store: Store) -> None:

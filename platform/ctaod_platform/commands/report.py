@@ -22,9 +22,9 @@ _SHORTEST_ID = 4
 
 
 def execute(arguments: argparse.Namespace) -> Outcome:
-    budget = Budget(_frame_rate(arguments.min_fps), _share(arguments.max_updates))
+    budget = budget_of(arguments)
     known = require_studies(store := Store(arguments.store, read_only=True))
-    wanted = known if arguments.all else [_named(name, known) for name in arguments.studies] or known[:1]
+    wanted = known if arguments.all else [study_named(name, known) for name in arguments.studies] or known[:1]
     summaries: dict[str, Any] = {}
     chain = []
     for summary in (read_summary(store, each["id"]) for each in wanted):
@@ -78,7 +78,11 @@ def _about(view: StudyView) -> dict[str, Any]:
     }
 
 
-def _named(name: str, known: Sequence[dict[str, Any]]) -> dict[str, Any]:
+def budget_of(arguments: argparse.Namespace) -> Budget:
+    return Budget(_frame_rate(arguments.min_fps), _share(arguments.max_updates))
+
+
+def study_named(name: str, known: Sequence[dict[str, Any]]) -> dict[str, Any]:
     """Of several with one name, the latest."""
     found = [each for each in known if each["name"].lower() == name.lower()]
     found += [each for each in known if len(name) >= _SHORTEST_ID and each["id"].startswith(name.lower())]

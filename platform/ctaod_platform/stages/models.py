@@ -1,7 +1,8 @@
 """The source model of a study: given weights, or a recipe whose result the store keeps."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -37,7 +38,7 @@ class SourceModel:
 
     @property
     def file(self) -> str:
-        return f"models/{self.key}/model.safetensors"
+        return _model_file(self.key)
 
     @property
     def record_file(self) -> str:
@@ -52,12 +53,8 @@ class SourceModel:
         return self.given is not None or store.exists(self.file)
 
     def load(self, store: Store) -> Detector:
-        if self.given is None:
-            with store.local_file(self.file) as path:
-                return load_detector(path)
-        if _given_key(weights := _on_this_node(self.given), self.given) != self.key:
-            raise InputError(f"{self.given.weights}: these are not the weights that the job started with")
-        return load_detector(weights, self.given.classes)
+        with loaded_weights(self.key, self.given, store) as (_, detector):
+            return detector
 
 
 @dataclass(frozen=True)
@@ -66,6 +63,22 @@ class Training:
     recipe: Recipe
     datasets: Sequence[Dataset]
     held_out: Sequence[Dataset]  # empty where the last checkpoint is kept
+
+
+def _model_file(key: str) -> str:
+    return f"models/{key}/model.safetensors"
+
+
+@contextmanager
+def loaded_weights(key: str, given: WeightsSpec | None, store: Store) -> Iterator[tuple[str, Detector]]:
+    """Their name or place on this node, until the block ends, and the detector."""
+    if given is None:
+        with store.local_file(_model_file(key)) as path:
+            yield str(path), load_detector(path)
+    elif _given_key(weights := _on_this_node(given), given) == key:
+        yield weights, load_detector(weights, given.classes)
+    else:
+        raise InputError(f"{given.weights}: these are not the weights that the job started with")
 
 
 def _on_this_node(spec: WeightsSpec) -> str:

@@ -60,6 +60,10 @@ class Projection:
             self._log_outcome(summary)
         self.set_status(status)
 
+    def place_of(self, trial_id: str) -> tuple[str, str]:
+        """The experiment and the run."""
+        return self._experiment, self._logged[trial_id][0]
+
     def set_status(self, status: str) -> None:
         if status != self._status:
             setter = self._client.update_run if status == "RUNNING" else self._client.set_terminated

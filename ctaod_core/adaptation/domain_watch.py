@@ -1,0 +1,71 @@
+"""From appearances alone: where the present domain began, and whether it differs from the source's."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Appearances = NDArray[np.float64]  # (N, APPEARANCE), oldest first
+
+WINDOW = 96  # images of a domain that are remembered
+_RIDGE = 0.1  # a difference of a third in one band's power is small, however steady the source is there
+_RECENT = (3, 8, 16)  # so many latest images are compared with those before them
+_LEAST_AGREEING = 0.8
+
+
+class Domain(NamedTuple):
+    images: Appearances
+    is_new: bool
+    centre: NDArray[np.float64]
+    independent_images: float  # a video's frames count for little
+    shift: float  # from the source, less what chance explains; 1 is as far as a typical source image lies
+
+
+class DomainWatch:
+    """It uses medians throughout: one grey or blank picture is no change of domain."""
+
+    def __init__(self, source: Appearances, change_threshold: float) -> None:
+        self._threshold = change_threshold
+        covariance = np.cov(source.T) + _RIDGE * np.eye(source.shape[1])
+        self._whitening = np.linalg.inv(np.linalg.cholesky(covariance)).T
+        self.centre = self._median(source)
+        # In this unit a typical source image lies at 1. One of a fixed camera's would lie at nearly 0.
+        self._whitening /= np.sqrt(max(float(np.median(self._distance(source - self.centre))), 1))
+        self._source_images = self._independent(source)
+
+    def after(self, known: Appearances, new: Appearances) -> Domain:
+        """`known` are the last domain's `images`."""
+        images, is_new = known, False
+        for appearance in new:
+            images = np.vstack([images[1 - WINDOW :], appearance])
+            if count := self._since_change(images):
+                images, is_new = images[-count:], True
+        centre, independent = self._median(images), self._independent(images)
+        chance = 3 * (1 / independent + 1 / self._source_images)
+        return Domain(
+            images, is_new, centre, independent, float(self._distance(centre - self.centre)) - chance
+        )
+
+    def _since_change(self, images: Appearances) -> int:
+        for count in _RECENT:
+            earlier, recent = images[:-count], images[-count:]
+            if len(earlier) >= count:
+                before, now = self._median(earlier), self._median(recent)
+                scatter = max(float(np.median(self._distance(earlier - before))), 1)
+                chance = scatter * (1 / self._independent(recent) + 1 / self._independent(earlier))
+                agreeing = np.mean(self._distance(recent - now) < self._distance(recent - before))
+                if agreeing > _LEAST_AGREEING and self._distance(now - before) > self._threshold * chance:
+                    return count
+        return 0
+
+    def _median(self, images: Appearances) -> NDArray[np.float64]:
+        """Along uncorrelated axes. Each band's own median would make a spectrum that no image has."""
+        return np.linalg.solve(self._whitening.T, np.median(images @ self._whitening, 0))
+
+    def _independent(self, images: Appearances) -> float:
+        """Unrelated images lie about 2 apart, and count fully from a quarter of that."""
+        return float(1 + np.minimum(2 * self._distance(np.diff(images, axis=0)), 1).sum())
+
+    def _distance(self, differences: Appearances) -> NDArray[np.float64]:
+        """Mahalanobis, squared."""
+        return np.square(differences @ self._whitening).sum(-1)

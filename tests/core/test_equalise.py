@@ -1,0 +1,141 @@
+"""Our own method, part by part and as a whole."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from scipy import ndimage
+
+from ctaod_core.adaptation.appearance import AppearanceSettings, collect_appearance
+from ctaod_core.adaptation.channels import Channels
+from ctaod_core.adaptation.domain_watch import DomainWatch
+from ctaod_core.adaptation.loop import run_stream
+from ctaod_core.adaptation.method import Context
+from ctaod_core.adaptation.methods.equalise import Equalise, EqualiseSettings
+from ctaod_core.adaptation.spectra import APPEARANCE, BANDS, CHROMA, COLOUR, LUMA, filtered, spectra_of
+from ctaod_core.data.batching import pad_images
+from ctaod_core.data.streams import Segment, corrupted_segment
+from ctaod_core.detectors.precision import frozen_copy
+from support import FP32, labelled_batch, method_for, scenes
+
+FREQUENCIES = 0.5 * 2 ** ((np.arange(BANDS) - BANDS + 1) / 2)
+
+
+def batch(*arrays):
+    return pad_images([Image.fromarray(each.round().clip(0, 255).astype(np.uint8)) for each in arrays])
+
+
+def noise(height, width, spread=20, seed=0):
+    return np.random.default_rng(seed).normal(128, spread, (height, width, 3))
+
+
+def appearance(array):
+    return spectra_of(batch(array))[0].appearance.numpy()
+
+
+def test_white_noise_has_its_variance_in_every_band():
+    found = appearance(noise(600, 900))
+    assert np.exp(found[: COLOUR.start]) == pytest.approx(400, rel=0.2)
+
+
+def test_a_blur_lowers_each_band_by_its_transfer_function():
+    sharp = noise(512, 512, 40)
+    change = appearance(ndimage.gaussian_filter(sharp, (1, 1, 0))) - appearance(sharp)
+    expected = -1.2 * (2 * math.pi * FREQUENCIES) ** 2  # white noise has more power at the top of a band
+    assert change[LUMA][:9] == pytest.approx(expected[:9], rel=0.15, abs=0.02)
+    assert change[CHROMA][:9] == pytest.approx(expected[:9], rel=0.15, abs=0.02)
+
+
+@given(st.integers(1, 90), st.integers(1, 90))
+def test_no_change_gives_the_same_pixels_whatever_the_size_and_batch(height, width):
+    images = batch(own := noise(height, width, 60), noise(70, 50))
+    spectra = spectra_of(images)
+    assert torch.equal(filtered(images, spectra, torch.zeros(2, APPEARANCE)).pixels, images.pixels)
+    assert np.isfinite(appearance(own)).all() and np.array_equal(spectra[0].appearance, appearance(own))
+
+
+def test_the_filter_makes_the_change_that_it_is_given():
+    images = batch(noise(400, 500))
+    change = torch.cat(
+        [torch.linspace(1, -1.5, BANDS), torch.linspace(-1, 0.5, BANDS), torch.tensor([0.5, -0.3, 0.2])]
+    )
+    (before,), (after,) = spectra_of(images), spectra_of(filtered(images, spectra_of(images), change[None]))
+    torch.testing.assert_close(after.appearance - before.appearance, change, rtol=0, atol=0.15)
+
+
+@torch.no_grad()
+def test_a_channel_is_measured_without_padding_and_moved_as_the_equation_says(trained):
+    frozen, (images, _) = frozen_copy(trained, FP32), labelled_batch(scenes(2), [0, 1])
+    images.sizes[1, 1] = 100
+    channels, seen = Channels(frozen.backbone, 0.1, FP32.device), []
+    last = [each for each in frozen.backbone.modules() if type(each).__name__ == "_Tap"]
+    last[0].register_forward_hook(lambda _, given, output: seen.append((given[0].clone(), output.clone())))
+    own, source = (torch.tensor(each)[:, None].repeat(1, channels.count) for each in ([1.0, 5], [3.0, 73]))
+    channels.correct(own, source, torch.tensor(0), torch.tensor(0.25))
+    moments, ((before, after),) = channels.measured(frozen.run_backbone, images)[1], seen
+    inside = before[1, :, :, :4].flatten(1)  # of stride 32
+    torch.testing.assert_close(moments[1], torch.stack([inside.mean(1), inside.square().mean(1)]))
+    torch.testing.assert_close(after, (before - 1) * (8 / 2) ** 0.25 + 1.5)
+
+
+@pytest.fixture(scope="module")
+def draw():
+    random = np.random.default_rng(0)
+    mixing = random.normal(size=(APPEARANCE, APPEARANCE)) / np.arange(1, APPEARANCE + 1)[:, None]
+    return lambda count: random.normal(size=(count, APPEARANCE)) @ mixing
+
+
+def watched(source, images):
+    watch, known, domains = DomainWatch(source, EqualiseSettings().change_threshold), source[:0], []
+    for image in images:
+        domains.append(watch.after(known, image[None]))
+        known = domains[-1].images
+    return domains
+
+
+def test_changes_are_found_at_once_and_outliers_are_not_taken_for_them(draw):
+    images = draw(600)
+    images[200:400] += 4
+    images[[50, 51, 120, 300]] -= 30
+    domains = watched(draw(300), images)
+    assert [number for number, domain in enumerate(domains) if domain.is_new] == [202, 402]
+    shifted = [number for number, domain in enumerate(domains) if domain.shift > EqualiseSettings().min_shift]
+    assert shifted == [*range(202, 402)]
+
+
+def test_a_fixed_camera_counts_as_one_image(draw):
+    last = watched(draw(300), draw(1) + 0.01 * draw(200))[-1]
+    assert last.independent_images < 1.1 and last.shift < 0
+
+
+@pytest.fixture(scope="module")
+def equalise(trained, source):
+    statistics = collect_appearance(trained, source.take(range(200)), AppearanceSettings(), FP32)
+    return lambda **settings: Equalise(trained, EqualiseSettings(**settings), Context(FP32, statistics))
+
+
+def test_it_mends_a_corrupted_domain_and_is_direct_test_on_the_clean_one_after(equalise, trained, source):
+    clean = scenes(60)
+    stream = [corrupted_segment(clean, "contrast"), Segment("clean", clean)]
+    ours, direct = (
+        list(run_stream(each, stream)) for each in (equalise(), method_for("direct", trained, source))
+    )
+    assert (
+        direct[0].scores["mAP"]
+        < 0.1 * direct[1].scores["mAP"]
+        < 0.5 * direct[1].scores["mAP"]
+        < ours[0].scores["mAP"]
+    )
+    assert np.array_equal(np.column_stack(ours[1].predictions), np.column_stack(direct[1].predictions))
+
+
+def test_blank_frames_are_not_amplified_without_bound(equalise):
+    method, seen = equalise(), []
+    method.detector.register_forward_pre_hook(lambda _, given: seen.append(given[0].pixels.float()))
+    steps = [method.step(batch(np.zeros((128, 192, 3)), noise(128, 192, 0.2))) for _ in range(3)]
+    assert all(step.signals["adapting"] and not step.signals["non_finite"] for step in steps)
+    assert seen[-1].std((2, 3)).max() < 8
