@@ -2,14 +2,10 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from typing import Generic, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
-
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
 
 # Fused bf16 kernels round differently from eager ones; a wrong kernel is off by far more than this.
 VALUE_TOLERANCE = 0.05
@@ -24,7 +20,7 @@ def agree(found: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
     return all((ours - theirs).norm() <= tolerance * theirs.norm() for ours, theirs, tolerance in compared)
 
 
-class CheckedCompile(Generic[Arguments, Result]):
+class CheckedCompile[**Arguments, Result]:
     """Runs a pure function of tensors compiled, until the first call with some shapes fails or disagrees.
 
     `probe` picks from the result a tensor that varies smoothly with rounding: region order does not.

@@ -4,16 +4,13 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from ctaod_core.data.records import Images
-
-Seen = TypeVar("Seen")
-Learnt = TypeVar("Learnt")
 
 _MOST_GRAPHS = 512  # a batch of any further shape runs eagerly
 
@@ -50,7 +47,7 @@ class Graphs:
         finally:
             self._is_recording = False
 
-    def run(
+    def run[Seen, Learnt](
         self, images: Images, look: Callable[[Images], Seen], learn: Callable[[Seen], Learnt]
     ) -> tuple[Seen, Callable[[], Learnt]]:
         """What `look` saw, and a function that runs `learn` on it: at most once, before the next batch.

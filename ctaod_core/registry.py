@@ -3,14 +3,11 @@
 import importlib
 import pkgutil
 from collections.abc import Callable
-from typing import Generic, TypeVar
 
 from ctaod_core.errors import unknown_name
 
-Entry = TypeVar("Entry")
 
-
-class Registry(Generic[Entry]):
+class Registry[Entry]:
     def __init__(self, kind: str, package: str) -> None:
         self._kind = kind
         self._package = package

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, ValidationError, model_validator
 
@@ -41,10 +41,9 @@ class Settings(BaseModel):
         return self.model_dump(mode="json")
 
 
-SettingsType = TypeVar("SettingsType", bound=Settings)
-
-
-def parse_settings(kind: type[SettingsType], values: Any, origin: str) -> SettingsType:
+def parse_settings[SettingsType: Settings](
+    kind: type[SettingsType], values: Any, origin: str
+) -> SettingsType:
     """Validate `values`. `origin` is the file or option that they came from."""
     try:
         return kind.model_validate(values)

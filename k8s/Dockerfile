@@ -1,6 +1,6 @@
 # From the repository's root: docker build -f k8s/Dockerfile -t REGISTRY/ctaod:0.1.0 .
 # One image for Ray and MLflow. PyTorch brings its CUDA libraries; the driver comes from the node.
-FROM python:3.11.14-slim-bookworm
+FROM python:3.14.8-slim-bookworm
 
 # OpenCV's libraries, and the compiler with which Triton and torch.compile build kernels.
 RUN apt-get update \

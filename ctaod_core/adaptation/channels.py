@@ -4,7 +4,6 @@ Moments are (2, C): the mean and the mean square, of all tapped layers' channels
 """
 
 from collections.abc import Callable
-from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -13,8 +12,6 @@ from ctaod_core.adaptation.parts import wrap
 from ctaod_core.adaptation.taps import Taps
 from ctaod_core.data.records import Images
 from ctaod_core.detectors.precision import FoldedNorm
-
-Result = TypeVar("Result")
 
 _SAMPLING_PIXELS = 40  # about one cell in this distance is measured: images differ far more than samples
 _LEAST_VARIANCE = 1e-3  # of the layer's mean variance, so that a dead channel is not blown up
@@ -53,7 +50,7 @@ class Channels:
         }
         wrap(backbone, norms, taps.__getitem__)  # type: ignore[arg-type]
 
-    def measured(self, run: Callable[[Images], Result], images: Images) -> tuple[Result, Tensor]:
+    def measured[Result](self, run: Callable[[Images], Result], images: Images) -> tuple[Result, Tensor]:
         """With the correction applied, and each image's moments (B, 2, C) from just before it."""
         with self._taps.listening(images) as found:
             result, by_layer = run(images), dict(found)

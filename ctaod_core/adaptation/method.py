@@ -16,7 +16,7 @@ from ctaod_core.detectors.base import Detector
 from ctaod_core.detectors.precision import frozen_copy
 from ctaod_core.detectors.unpadded import unpadded
 from ctaod_core.errors import InputError
-from ctaod_core.graphs import Graphs, Seen
+from ctaod_core.graphs import Graphs
 from ctaod_core.runtime import Runtime
 from ctaod_core.settings import Settings
 
@@ -86,7 +86,7 @@ class Method(ABC):
         used = {"compiled": self.is_compiled, "CUDA graphs": self._graphs.is_enabled}
         return ", ".join(name for name in used if used[name]) or "eager"
 
-    def accelerated(
+    def accelerated[Seen](
         self,
         look: Callable[[Images], Seen],
         probe: Callable[[Seen], Tensor],

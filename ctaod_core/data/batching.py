@@ -4,7 +4,6 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -14,9 +13,6 @@ from ctaod_core.data.dataset import Objects
 from ctaod_core.data.records import Images, Targets
 
 SIZE_MULTIPLE = 32  # the coarsest backbone stride; it also keeps the number of distinct shapes small
-
-Item = TypeVar("Item")
-Prepared = TypeVar("Prepared")
 
 
 def canvas_for(sizes: Iterable[tuple[int, int]]) -> tuple[int, int]:
@@ -60,13 +56,15 @@ def pad_targets(objects: Sequence[Objects], seeds: Sequence[int]) -> Targets:
     )
 
 
-def in_groups(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
+def in_groups[Item](items: Iterable[Item], size: int) -> Iterator[list[Item]]:
     iterator = iter(items)
     while group := list(islice(iterator, size)):
         yield group
 
 
-def prefetch(prepare: Callable[[Item], Prepared], items: Iterable[Item]) -> Iterator[Prepared]:
+def prefetch[Item, Prepared](
+    prepare: Callable[[Item], Prepared], items: Iterable[Item]
+) -> Iterator[Prepared]:
     """`map`, in order, running a bounded number of items ahead. Pillow releases the GIL while it works."""
     threads = min(torch.get_num_threads(), 8)
     pending: deque[Future[Prepared]] = deque()

@@ -6,7 +6,7 @@ A landscape and a portrait image pad each other to a square, half of which is th
 from collections import defaultdict
 from collections.abc import Callable
 from operator import itemgetter
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,12 +17,12 @@ from ctaod_core.data.batching import canvas_for, in_groups
 from ctaod_core.data.records import Images
 from ctaod_core.runtime import Runtime
 
-Result = TypeVar("Result")
-
 _GROUP_PIXELS = 1_000_000  # more at once is no faster: its feature maps leave the processor's cache
 
 
-def unpadded(function: Callable[..., Result], runtime: Runtime, images: Images, *others: Any) -> Result:
+def unpadded[Result](
+    function: Callable[..., Result], runtime: Runtime, images: Images, *others: Any
+) -> Result:
     """`function(images, *others)`. All tensors are (B, ...), and zeros mark a result's empty slots."""
     if not runtime.has_free_shapes:
         return function(images, *others)

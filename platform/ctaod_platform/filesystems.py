@@ -8,7 +8,6 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
 
 import platformdirs
 import pyarrow.fs
@@ -16,8 +15,6 @@ import pyarrow.fs
 from ctaod_core.errors import InputError
 from ctaod_platform.console import note, without_credentials
 from ctaod_platform.failures import Unavailable
-
-Result = TypeVar("Result")
 
 PATIENCE_SECONDS = 600
 _LONGEST_PAUSE_SECONDS = 8
@@ -56,7 +53,7 @@ def open_filesystem(location: str) -> tuple[pyarrow.fs.FileSystem, str]:
     return filesystem, path.rstrip("/")
 
 
-def patiently(place: str, action: Callable[[], Result]) -> Result:
+def patiently[Result](place: str, action: Callable[[], Result]) -> Result:
     """Repeats the action while `place` is unreachable or full."""
     deadline, pause = time.monotonic() + PATIENCE_SECONDS, 0.0
     while True:

@@ -215,8 +215,10 @@ class Pod:
 
     def processes(self, pattern=""):
         """Those of this pod whose command line matches."""
-        found = []
-        for process in psutil.Process(self._process.pid).children(recursive=True):
+        found, children = [], []
+        with suppress(psutil.NoSuchProcess):
+            children = psutil.Process(self._process.pid).children(recursive=True)
+        for process in children:
             with suppress(psutil.NoSuchProcess):
                 found += [process] * bool(re.search(pattern, " ".join(process.cmdline())))
         return found

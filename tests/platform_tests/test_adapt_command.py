@@ -11,6 +11,7 @@ from ctaod_core.adaptation.method import Context
 from ctaod_core.adaptation.methods.direct import Direct, DirectSettings
 from ctaod_core.data.reading import read_dataset
 from ctaod_core.data.streams import corrupted_segment
+from ctaod_platform.cli import main
 from support import DETR, FP32, ROOT, run, scenes
 
 
@@ -28,6 +29,14 @@ def test_adapt_prints_one_json_value_with_the_promised_keys(workspace):
     assert result["backward_steps"] == 3
     assert result["fps"] == pytest.approx(20 / sum(domain["seconds"] for domain in result["domains"]))
     assert result["peak_memory_mb"] > 100
+
+
+def test_adapt_prints_a_table_for_people(workspace, capfd):
+    arguments = ["--detector", workspace / "model.safetensors", "--target", workspace / "coco", "--limit", 4]
+    assert main(["adapt", *map(str, arguments), "--method", "direct"]) == 0
+    header, _, row, _, total = capfd.readouterr().out.splitlines()
+    assert header.split()[1::2] == ["Domain", "Images", "mAP", "AP50", "Updates"]
+    assert total.startswith(f"direct: mAP {row.split()[5]}, 0 updates")
 
 
 def test_cached_shards_score_exactly_as_corrupting_in_memory(command, workspace, trained):

@@ -111,7 +111,8 @@ def execute(arguments: argparse.Namespace) -> Outcome:
 
     metrics, run = result["metrics"], result["run"]
     text = (
-        f"{domain_table(result['domains'])}\n\n{arguments.method}: mAP {percent(metrics['mAP'])}, "
+        f"{domain_table(result['domains']).markdown()}\n\n"
+        f"{arguments.method}: mAP {percent(metrics['mAP'])}, "
         f"{metrics['backward_steps']} updates in {metrics['forward_steps']} batches, "
         f"{metrics['fps']:.1f} FPS, peak memory {metrics['peak_memory_mb']:.0f} MB "
         f"({run['hardware']}, {run['precision']})\n"
