@@ -19,7 +19,6 @@ from ctaod_platform import seals
 from ctaod_platform.console import note
 from ctaod_platform.failures import Lost
 from ctaod_platform.filesystems import (
-    Result,
     data_directory,
     open_filesystem,
     patiently,
@@ -186,11 +185,11 @@ class Store:
             with suppress(FileNotFoundError):
                 self._patiently(action)
 
-    def _patiently(self, action: Callable[[], Result]) -> Result:
+    def _patiently[Result](self, action: Callable[[], Result]) -> Result:
         return patiently(self.uri(), action)
 
 
-def if_stored(read: Callable[[str], Result], name: str) -> Result | None:
+def if_stored[Result](read: Callable[[str], Result], name: str) -> Result | None:
     try:
         return read(name)
     except Lost:
