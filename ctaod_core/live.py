@@ -1,6 +1,7 @@
 """Adapting inside the user's own program, frame by frame."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self, overload
@@ -46,9 +47,22 @@ def _detector_of(model: Any, classes: Sequence[str] | None) -> Detector:
     return load_detector(model, classes) if isinstance(model, str | Path) else wrap_model(model, classes)
 
 
+@contextmanager
+def _own_modes() -> Iterator[None]:
+    """Programs often detect under autocast or without gradients. A method chooses both for itself."""
+    with (
+        torch.autocast("cpu", enabled=False),
+        torch.autocast("cuda", enabled=False),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+    ):
+        yield
+
+
 class AdaptiveDetector:
     """A detector that adapts to the frames it is called with. Use one for each camera and thread."""
 
+    @_own_modes()
     def __init__(
         self,
         model: Any,
@@ -89,6 +103,7 @@ class AdaptiveDetector:
         self._start(Bundle(manifest, statistics, weights), detector, device)
 
     @classmethod
+    @_own_modes()
     def load(cls, folder: str | Path, model: Any = None, *, device: DeviceName = "auto") -> Self:
         """From `save` or `ctaod export`. A bundle that was saved from a model in memory needs it again."""
         bundle, loaded = Bundle.read(Path(folder).expanduser()), cls.__new__(cls)
@@ -143,6 +158,7 @@ class AdaptiveDetector:
         self.method.reset()
         self._unlearnt = []
 
+    @_own_modes()
     def _detect(self, frames: list[Image.Image], *, learn: bool) -> list[Boxes]:
         batch = batch_of([*range(len(frames))], frames, self._sides)
         images = batch.images.to(self.method.runtime.device)

@@ -6,7 +6,7 @@ import math
 import platform
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import torch
 
@@ -38,9 +38,11 @@ class Runtime:
 
         `images` is how many the run will see: a short one cannot repay compiling.
         """
-        if device == "cuda" and not torch.cuda.is_available():
+        if str(device) not in get_args(DeviceName):
+            raise InputError(f"device is auto, cpu or cuda, not {device}; CUDA_VISIBLE_DEVICES chooses a GPU")
+        if str(device) == "cuda" and not torch.cuda.is_available():
             raise InputError("a GPU was requested, but PyTorch finds none on this machine; use device=cpu")
-        on_gpu = device != "cpu" and torch.cuda.is_available()
+        on_gpu = str(device) != "cpu" and torch.cuda.is_available()
         if precision == "auto":
             precision = "bf16" if _has_bf16(on_gpu) else "fp32"
         return cls(

@@ -81,24 +81,24 @@ class Bundle:
         return detector.named(self.manifest.classes, "the model")
 
     def write(self, folder: Path) -> None:
-        """Whole or not at all. Over an earlier copy of this same bundle, it replaces just the state."""
+        """The manifest comes last. Over an earlier copy of this same bundle, it replaces just the state."""
         folder = folder.expanduser().absolute()
         with reading(folder):
-            folder.parent.mkdir(parents=True, exist_ok=True)
-            is_taken = folder.exists() and any(folder.iterdir())
-            if is_taken and not ((folder / MANIFEST).is_file() and self._is_same(Bundle.read(folder))):
-                raise ValueError("it holds something else than this bundle; choose a new folder")
-            with tempfile.TemporaryDirectory(
-                prefix=".", dir=folder if is_taken else folder.parent
-            ) as temporary:
-                (new := Path(temporary, "bundle")).mkdir()
+            folder.mkdir(parents=True, exist_ok=True)
+            if is_taken := any(each.name != "lost+found" for each in folder.glob("[!.]*")):
+                if not ((folder / MANIFEST).is_file() and self._is_same(there := Bundle.read(folder))):
+                    raise ValueError("it holds something else than this bundle; choose a new folder")
+                if there.state and not self.state:
+                    raise ValueError("a detector has saved what it learnt there; choose a new folder")
+            # Inside it, since it may be a mounted volume.
+            with tempfile.TemporaryDirectory(prefix=".", dir=folder) as temporary:
+                new = Path(temporary)
                 if self.state:
                     (new / _STATE).write_bytes(safetensors.torch.save(dict(self.state)))
                 if not is_taken:
                     self._fill(new)
-                    new.replace(folder)
-                elif self.state:
-                    (new / _STATE).replace(folder / _STATE)
+                for path in sorted(new.iterdir(), key=lambda each: each.name == MANIFEST):
+                    path.replace(folder / path.name)
 
     def _is_same(self, other: "Bundle") -> bool:
         own, theirs = (
@@ -113,10 +113,10 @@ class Bundle:
             placed["statistics_digest"] = file_digest(folder / _STATISTICS)
         (folder / MANIFEST).write_text(json.dumps(self.manifest.plain() | placed, indent=1))
 
-    @staticmethod
-    def _place_weights(weights: str, folder: Path) -> str:
+    def _place_weights(self, weights: str, folder: Path) -> str:
         if is_published(weights):
             return weights
+        self.detector()  # a training run may have written over the file since it was loaded
         if (path := locate_weights(weights)).is_file():
             return Path(shutil.copyfile(path, folder / f"{_WEIGHTS}{path.suffix}")).name
         (folder / _WEIGHTS).mkdir()

@@ -9,6 +9,7 @@ Appearances = NDArray[np.float64]  # (N, APPEARANCE), oldest first
 
 WINDOW = 96  # images of a domain that are remembered
 _RIDGE = 0.1  # a difference of a third in one band's power is small, however steady the source is there
+_UNSEEN_VARIANCE = 5  # over the source's count of images: a few, or one scene, show little of what is usual
 _RECENT = (3, 8, 16)  # so many latest images are compared with those before them
 _LEAST_AGREEING = 0.8
 
@@ -26,12 +27,16 @@ class DomainWatch:
 
     def __init__(self, source: Appearances, change_threshold: float) -> None:
         self._threshold = change_threshold
-        covariance = np.cov(source.T) + _RIDGE * np.eye(source.shape[1])
+        self._fit(source, _RIDGE)
+        self.source_images = self._independent(source)
+        self._fit(source, max(_RIDGE, _UNSEEN_VARIANCE / self.source_images))
+
+    def _fit(self, source: Appearances, ridge: float) -> None:
+        covariance = np.cov(source.T) + ridge * np.eye(source.shape[1])
         self._whitening = np.linalg.inv(np.linalg.cholesky(covariance)).T
         self.centre = self._median(source)
         # In this unit a typical source image lies at 1. One of a fixed camera's would lie at nearly 0.
-        self._whitening /= np.sqrt(max(float(np.median(self._distance(source - self.centre))), 1))
-        self._source_images = self._independent(source)
+        self._whitening /= np.sqrt(max(self._scatter(source), 1))
 
     def after(self, known: Appearances, new: Appearances) -> Domain:
         """`known` are the last domain's `images`."""
@@ -41,7 +46,7 @@ class DomainWatch:
             if count := self._since_change(images):
                 images, is_new = images[-count:], True
         centre, independent = self._median(images), self._independent(images)
-        chance = 3 * (1 / independent + 1 / self._source_images)
+        chance = 3 * (1 / independent + 1 / self.source_images)
         return Domain(
             images, is_new, centre, independent, float(self._distance(centre - self.centre)) - chance
         )
@@ -51,7 +56,7 @@ class DomainWatch:
             earlier, recent = images[:-count], images[-count:]
             if len(earlier) >= count:
                 before, now = self._median(earlier), self._median(recent)
-                scatter = max(float(np.median(self._distance(earlier - before))), 1)
+                scatter = max(self._scatter(earlier), 1)
                 chance = scatter * (1 / self._independent(recent) + 1 / self._independent(earlier))
                 agreeing = np.mean(self._distance(recent - now) < self._distance(recent - before))
                 if agreeing > _LEAST_AGREEING and self._distance(now - before) > self._threshold * chance:
@@ -64,7 +69,15 @@ class DomainWatch:
 
     def _independent(self, images: Appearances) -> float:
         """Unrelated images lie about 2 apart, and count fully from a quarter of that."""
-        return float(1 + np.minimum(2 * self._distance(np.diff(images, axis=0)), 1).sum())
+        steps = self._distance(np.diff(images, axis=0))
+        count = float(1 + np.minimum(2 * steps, 1).sum())
+        if len(steps) < _RECENT[1] or np.median(steps) > (scatter := self._scatter(images)):
+            return count
+        # A video: whatever its frames have in common may be their scene's, and not the domain's.
+        return min(count, 1 / max(1 - scatter, 1 / count))
+
+    def _scatter(self, images: Appearances) -> float:
+        return float(np.median(self._distance(images - self._median(images))))
 
     def _distance(self, differences: Appearances) -> NDArray[np.float64]:
         """Mahalanobis, squared."""

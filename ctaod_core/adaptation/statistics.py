@@ -11,6 +11,7 @@ from pydantic import Field
 from torch import Tensor
 
 from ctaod_core.data.batching import pad_targets
+from ctaod_core.data.containers import is_video
 from ctaod_core.data.dataset import Dataset
 from ctaod_core.data.records import DetectorOutput, Images, Targets
 from ctaod_core.data.streams import Batch, Segment, read_batches
@@ -75,9 +76,9 @@ def source_sample(source: Dataset, settings: SampleSettings) -> Dataset:
             f"{source.name}: source statistics need {MIN_SOURCE_IMAGES} images, not {len(source)}"
         )
     order = np.random.default_rng(0).permutation(len(source))
-    return source.take(
-        (order if settings.source_order == "random" else np.sort(order))[: settings.source_images]
-    )
+    rows = (order if settings.source_order == "random" else np.sort(order))[: settings.source_images]
+    # Each step back in a video would decode it from its start.
+    return source.take(np.sort(rows) if is_video(source.value("path", 0)) else rows)
 
 
 @torch.no_grad()

@@ -8,8 +8,8 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from ctaod_core.data.contact_sheet import COLOURS, draw_caption
-from ctaod_core.data.containers import VIDEO_DEMUXERS, Video
-from ctaod_core.data.files import reading, suffix_of
+from ctaod_core.data.containers import Video, is_video
+from ctaod_core.data.files import reading
 from ctaod_core.data.streams import Segment
 from ctaod_core.metrics.predictions import Predictions
 
@@ -21,14 +21,14 @@ def write_annotated(path: Path, segment: Segment, predictions: Predictions, leas
     """At a video's own average rate, without sound. Other sizes are fitted into the first image's."""
     import av
 
-    first = segment.dataset.value("path", 0) or ""
-    rate = Video(first).rate() if suffix_of(first) in VIDEO_DEMUXERS else None
+    first = segment.dataset.value("path", 0)
+    rate = Video(first).rate() if is_video(first) else None
     size = np.array(segment.dataset.size(0))
     # H.264 halves the colours' resolution, so sides are even.
     height, width = (2 * np.ceil(size * min(_LONGEST_SIDE / size.max(), 1) / 2)).astype(int).tolist()
     with reading(path), path.open("wb") as file, av.open(file, "w", format="mp4") as container:
         stream = container.add_stream("libx264", rate or _RATE_OF_STILLS, {"preset": "veryfast", "crf": "20"})
-        stream.width, stream.height = width, height
+        stream.cctx.width, stream.cctx.height = width, height
         for frame in _drawn(segment, predictions.select(predictions.score >= least_score), (width, height)):
             container.mux(stream.encode(av.VideoFrame.from_image(frame)))
         container.mux(stream.encode())

@@ -104,6 +104,10 @@ class Seq:
             return file.read(length)
 
 
+def is_video(path: str | None) -> bool:
+    return suffix_of(path or "") in VIDEO_DEMUXERS
+
+
 class Video:
     """A member is a frame's number. Reading in order costs one decode a frame; going back restarts."""
 
@@ -122,8 +126,8 @@ class Video:
     def rate(self) -> Fraction | None:
         """Frames a second, on average."""
         with self._opened() as container:
-            rate: Fraction | None = container.streams.video[0].average_rate
-            return rate and rate.limit_denominator(1001)
+            rate = container.streams.video[0].average_rate
+            return Fraction(rate.numerator, rate.denominator).limit_denominator(1001) if rate else None
 
     def decoded(self) -> Iterator[Any]:
         import av

@@ -19,6 +19,7 @@ class Detector(nn.Module, ABC):
     pixel_std: Tensor
     long_side: int | None = None  # its own cap at its own short side, if that is not 5/3 of it
     is_square = False  # whether it takes images stretched to a square
+    folds_norms = True  # whether each follows the convolution that is registered before it
     waits_for_device = False  # such code can be neither compiled whole nor replayed
 
     def __init__(self, classes: Sequence[str], short_side: int) -> None:

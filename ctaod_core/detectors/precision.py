@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.fusion import fuse_conv_bn_weights
+from torch.utils._pytree import tree_leaves
 
 from ctaod_core.detectors.base import Detector
 from ctaod_core.runtime import Runtime
@@ -60,6 +61,19 @@ def fold_norms(model: nn.Module, spared: Container[nn.Module] = ()) -> None:
                 setattr(parent, name, FoldedNorm(conv.out_channels))
 
 
+@torch.no_grad()
+def can_fold(backbone: nn.Module) -> bool:
+    """Whether folding keeps its feature maps. A user's own may register its layers in any order."""
+    pixels = torch.randn(1, 3, 128, 128, generator=torch.Generator().manual_seed(0))
+    pixels, folded = pixels.to(next(backbone.parameters()).device), copy.deepcopy(backbone)
+    try:
+        fold_norms(folded)
+        pairs = zip(tree_leaves(folded(pixels)), tree_leaves(backbone(pixels)), strict=True)
+    except RuntimeError:  # their widths differ
+        return False
+    return all((ours - theirs).norm() <= 0.01 * theirs.norm() for ours, theirs in pairs)
+
+
 def _with_plain_norms(model: nn.Module) -> set[nn.Module]:
     """Replaces frozen batch norms, whose scales are no parameters, and returns all the model's modules."""
     for parent in list(model.modules()):
@@ -79,7 +93,8 @@ def frozen_copy(detector: Detector, runtime: Runtime, *, backbone_as_trained: bo
     """
     frozen = copy.deepcopy(detector).eval()
     spared = _with_plain_norms(frozen.backbone) if backbone_as_trained else set()
-    fold_norms(frozen.optimised_part, spared)
+    if frozen.folds_norms:
+        fold_norms(frozen.optimised_part, spared)
     frozen.requires_grad_(False)
     for module in set(frozen.optimised_part.modules()) - spared:
         # Autocast would otherwise convert every frozen weight again on every batch.

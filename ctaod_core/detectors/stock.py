@@ -12,6 +12,7 @@ from torchvision.models.detection.image_list import ImageList
 from ctaod_core.data.records import Detections, DetectorOutput, Images, Regions, Targets
 from ctaod_core.detectors import boxes
 from ctaod_core.detectors.base import Detector
+from ctaod_core.detectors.precision import can_fold
 from ctaod_core.errors import InputError
 
 # By `model_type`. These are trained on images that are stretched to a square, and not normalised.
@@ -132,6 +133,7 @@ class StockTorchvision(StockDetector):
     def __init__(self, stock: Any, classes: tuple[str, ...]) -> None:
         super().__init__(stock, stock, classes, stock.transform.min_size[-1])
         stock.transform = _AsGiven(stock.transform)
+        self.folds_norms = can_fold(self.backbone)
 
     def final_boxes(self, images: Images) -> tuple[Tensor, Tensor, Tensor]:
         sized = zip(self.normalised(images), images.sizes.tolist(), strict=True)

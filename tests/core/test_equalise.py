@@ -112,6 +112,17 @@ def test_a_fixed_camera_counts_as_one_image(draw):
     assert last.independent_images < 1.1 and last.shift < 0
 
 
+def test_a_camera_that_pans_over_one_scene_is_no_new_domain(draw):
+    source, adapting = draw(300), []
+    for scene in draw(20):
+        views = scene + 0.5 * draw(8)
+        places = np.abs(np.arange(100) / 3 % 14 - 7)
+        frames = np.stack([np.interp(places, range(8), band) for band in views.T], 1)
+        adapting.append(watched(source, frames)[-1].shift > EqualiseSettings().min_shift)
+        assert watched(source, frames + 4)[-1].shift > 1
+    assert sum(adapting) <= 2
+
+
 @pytest.fixture(scope="module")
 def equalise(trained, source):
     statistics = collect_appearance(trained, source.take(range(200)), AppearanceSettings(), FP32)

@@ -3,12 +3,18 @@
 import json
 import shutil
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 from torchvision.transforms.functional import pil_to_tensor, to_tensor
 
+import miniatures
+from ctaod_core.adaptation.bundle import Bundle
+from ctaod_core.adaptation.statistics import SampleSettings, source_sample
+from ctaod_core.data.reading import read_dataset
+from ctaod_core.detectors.checkpoints import detector_bytes
 from ctaod_core.errors import InputError
 from ctaod_core.live import AdaptiveDetector
 from support import DETR, ROOT, run, scenes, tiny_detector
@@ -61,6 +67,7 @@ def test_wrong_arguments_are_explained(trained, workspace):
         ({"source": workspace / "coco", "strenght": 1}, "did you mean 'strength'"),
         ({"source": workspace / "coco/train2017", "method": "align"}, "needs a source with labels"),
         ({"method": "direct", "batch_size": 0}, "batch_size"),
+        ({"method": "direct", "device": "cuda:1"}, "CUDA_VISIBLE_DEVICES"),
     ):
         with pytest.raises(InputError, match=cause):
             AdaptiveDetector(trained, **arguments)
@@ -92,6 +99,38 @@ def test_single_frames_wait_for_the_batch_that_a_method_learns_from(trained, wor
         single(memory)
     batched(NIGHT[:4]), batched(NIGHT[4:8])
     torch.testing.assert_close(single.method.state_dict(), batched.method.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("method", ["equalise", "align"])
+def test_the_callers_modes_change_nothing(method, trained, workspace):
+    def boxes():
+        detector = AdaptiveDetector(trained, workspace / "coco", method=method, source_images=20)
+        return [detector(frame) for frame in NIGHT[:4]]
+
+    with torch.inference_mode(), torch.autocast("cpu", torch.float16):
+        found = boxes()
+    assert_equal(found, boxes())
+
+
+def test_a_video_as_source_is_read_in_one_pass(tmp_path):
+    video = miniatures.video(tmp_path / "drive.mp4", [frame.image for frame in miniatures.frames(6)] * 6)
+    sample = source_sample(read_dataset(video), SampleSettings(source_images=12))
+    frames = [int(member) for member in sample.table["member"].to_pylist()]
+    assert frames == sorted(frames) and frames[-1] > 24
+
+
+def test_saving_follows_links_and_refuses_what_could_not_be_loaded(workspace, tmp_path):
+    weights = shutil.copy(workspace / "model.safetensors", tmp_path)
+    detector = AdaptiveDetector(weights, workspace / "coco", source_images=10)
+    (tmp_path / "volume").mkdir()
+    (link := tmp_path / "link").symlink_to(tmp_path / "volume")
+    detector.save(link)
+    with pytest.raises(InputError, match="has saved what it learnt"):
+        replace(Bundle.read(tmp_path / "volume"), state=None).write(link)
+    (tmp_path / "model.safetensors").write_bytes(detector_bytes(tiny_detector()))
+    with pytest.raises(InputError, match=r"model\.safetensors: not the weights"):
+        detector.save(tmp_path / "later")
+    assert not any((tmp_path / "later").iterdir())
 
 
 def test_a_bundle_is_never_mixed_up(trained, workspace, tmp_path):

@@ -99,6 +99,26 @@ def test_torchvision(kind, adapts):
     adapts(model)
 
 
+def test_a_backbone_that_lists_its_norms_last_is_not_folded_wrongly():
+    class Backbone(torch.nn.Module):
+        out_channels = 16
+
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = torch.nn.Conv2d(3, 16, 4, 4), torch.nn.Conv2d(16, 16, 4, 4)
+            self.first_norm, self.second_norm = torch.nn.BatchNorm2d(16), torch.nn.BatchNorm2d(16)
+
+        def forward(self, pixels):
+            return self.second_norm(self.second(self.first_norm(self.first(pixels)).relu()))
+
+    torch.manual_seed(0)
+    anchors = AnchorGenerator([(32, 64)], [(1,)])
+    model = detection.FasterRCNN(Backbone(), rpn_anchor_generator=anchors, rpn_post_nms_top_n_test=20, **SIZE)
+    wrapped = AdaptiveDetector(calibrated(model, model.backbone), method="direct", precision="fp32")
+    with torch.no_grad():
+        assert_same(wrapped(FRAME), model([to_tensor(FRAME)])[0], first_label=1)
+
+
 def detr_family(kind):
     small = {"d_model": 32, "encoder_layers": 1, "decoder_layers": 2, "num_queries": 20, "num_labels": 2}
     small |= {"encoder_ffn_dim": 32, "decoder_ffn_dim": 32}

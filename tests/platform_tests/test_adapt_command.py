@@ -101,6 +101,8 @@ def test_a_video_is_adapted_on_without_labels(command, refusal, workspace, tmp_p
     with av.open(str(tmp_path / "clean.mp4")) as annotated:
         assert (annotated.streams.video[0].average_rate, len(list(annotated.decode()))) == (10, 6)
     assert "would replace it" in refusal(*adapt, "--target", tmp_path / "clean.mp4")
+    filmed = miniatures.video(tmp_path / "clean.mp4", [frame.image for frame in miniatures.frames(12)])
+    assert "would replace it" in refusal(*adapt, "--target", video, "--source", filmed)
     assert "needs labels" in refusal(*adapt, "--target", video, "--method", "align")
 
 

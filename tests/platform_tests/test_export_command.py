@@ -8,9 +8,11 @@ import numpy as np
 import pytest
 
 from ctaod_core.adaptation.bundle import Bundle
+from ctaod_core.live import AdaptiveDetector
 from ctaod_platform.cli import main
 from ctaod_platform.stages.trial_files import read_predictions
 from ctaod_platform.store import Store
+from ctaod_platform.tracking.model import _load_pyfunc
 from support import free_port, planned, run, run_without_ray, scenes, write_coco
 
 THROUGH_OUR_API = """
@@ -63,6 +65,12 @@ def test_a_bundle_reproduces_its_trial_in_a_fresh_process(method, loader, study,
     found = json.loads(run([sys.executable, "-c", PROGRAM.format(loader), *arguments], cwd=tmp_path).stdout)
     expected = read_predictions(Store(str(folder / "store")), trial, 0)
     assert len(found) > 14 and np.array_equal(found, np.column_stack([expected.xyxy, expected.score]))
+
+
+def test_the_mlflow_model_takes_json_and_a_single_frame(workspace, tmp_path):
+    AdaptiveDetector(workspace / "model.safetensors", method="direct").save(tmp_path)
+    predict, frame = _load_pyfunc(str(tmp_path)).predict, np.asarray(scenes(1).image(0))
+    assert predict([frame.tolist()]) == predict(frame) == (found := predict([frame])) and found[0]["scores"]
 
 
 def test_the_recommended_trial_is_exported_even_without_mlflow(

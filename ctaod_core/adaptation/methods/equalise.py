@@ -70,7 +70,7 @@ class Equalise(Method):
         self._watch = DomainWatch(
             appearances := source.appearances.double().numpy(), self.settings.change_threshold
         )
-        self._spread = _parts(appearances).std(0)
+        self._spread = _parts(appearances).std(0).clip(min=0.5 / self._watch.source_images)
         look = partial(unpadded, partial(self._channels.measured, self._detect), self.runtime)
         self._measure = self.accelerated(look, lambda seen: seen[0].scores[:, :10])
 

@@ -132,9 +132,10 @@ def _prepare_output(arguments: argparse.Namespace, stream: Stream, wanted: bool 
         arguments.output.mkdir(parents=True, exist_ok=True)
     domains = stream.domains if (not is_labelled if wanted is None else wanted) else ()
     videos = {position: arguments.output / f"{domain.name}.mp4" for position, domain in enumerate(domains)}
-    own = Path(stream.domains[0].dataset.value("path", 0) or "")
-    if any(path.exists() and path.samefile(own) for path in videos.values()):
-        raise InputError(f"{own}: the annotated video would replace it; choose another --output")
+    read = [stream.domains[0].dataset.value("path", 0), arguments.source]
+    for path in (Path(each).expanduser() for each in read if each):
+        if path.exists() and any(video.exists() and video.samefile(path) for video in videos.values()):
+            raise InputError(f"{path}: the annotated video would replace it; choose another --output")
     return videos
 
 

@@ -43,8 +43,16 @@ class _PythonFunction:
 
     def predict(self, frames: Any, params: object = None) -> list[dict[str, Any]]:
         """One batch of arrays. Text is not taken for a path, since it may come from a server's client."""
-        found = self._detector([np.asarray(frame) for frame in frames])
+        is_one = isinstance(frames, np.ndarray) and frames.ndim == 3 and frames.shape[2] == 3
+        found = self._detector([_pixels(frame) for frame in ([frames] if is_one else frames)])
         return [{name: field.tolist() for name, field in boxes._asdict().items()} for boxes in found]
+
+
+def _pixels(frame: Any) -> np.ndarray:
+    """JSON's integers come as int64."""
+    pixels = np.asarray(frame)
+    fits = pixels.dtype.kind == "i" and ((pixels >= 0) & (pixels <= 255)).all()
+    return pixels.astype(np.uint8) if fits else pixels
 
 
 def _load_pyfunc(folder: str) -> _PythonFunction:
