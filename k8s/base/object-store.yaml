@@ -58,6 +58,8 @@ spec:
                 -master.volumeSizeLimitMB=1024 -volume.max=0 \
                 -s3 -s3.ip.bind=0.0.0.0 -s3.config=/tmp/s3.json -s3.iam=false -s3.port.iceberg=0
           env:
+            # The image's own filer.toml would keep the objects' names outside the volume.
+            - {name: WEED_LEVELDB2_DIR, value: /mnt/volume/filerldb2}
             - name: JOBS_SECRET
               valueFrom: {secretKeyRef: {name: credentials, key: s3-jobs-secret}}
             - name: MLFLOW_SECRET

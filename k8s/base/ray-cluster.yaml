@@ -51,7 +51,7 @@ spec:
               - {name: gcs-server, containerPort: 6379}
               - {name: dashboard, containerPort: 8265}
             resources:
-              requests: {cpu: "2", memory: 12Gi}
+              requests: {cpu: "2", memory: 12Gi, ephemeral-storage: 30Gi}
               limits: {memory: 12Gi}
             securityContext: *confined
             readinessProbe:
@@ -90,7 +90,7 @@ spec:
               envFrom: *settings
               env: [*s3]
               resources:
-                requests: {cpu: "4", memory: 16Gi}
+                requests: {cpu: "4", memory: 16Gi, ephemeral-storage: 30Gi}
                 limits: {cpu: "4", memory: 16Gi}
               securityContext: *confined
               readinessProbe: {httpGet: *health, periodSeconds: 5, timeoutSeconds: 5, failureThreshold: 12}

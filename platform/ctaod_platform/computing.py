@@ -34,6 +34,7 @@ def compute(studies: Sequence[Study], cluster: Cluster) -> None:
         missing = {each.model.key: each for plan in plans for each in plan.missing_trainings()}
         trainings = [training for key, training in missing.items() if key not in failed]
         if is_done and not trainings:
+            _build_statistics(plans, failed, cluster)
             return
         wave = _claimed(trainings, plans, cluster)
         untrained = train_models(wave, store, cluster)

@@ -27,7 +27,7 @@ def run_studies(
             )
             tracker.follow(writer.summary(running=True))
             study.search.on_result = partial(_pass_on, study, writer, tracker)
-        if any(study.search.peek() or study.plan.missing_trainings() for study in studies):
+        if any(map(_has_work, studies)):
             # Imported here: a study that is already finished needs neither Ray Train nor Ray Tune.
             from ctaod_platform.computing import compute
 
@@ -43,6 +43,11 @@ def run_studies(
             note(f"Report: {results[-1][0]['report']}")
     note(f"To compare the runs in MLflow: ctaod ui --store {store.uri()}\n")
     return results
+
+
+def _has_work(study: Study) -> bool:
+    """A finished trial needs its statistics too, to be exported."""
+    return bool(study.search.peek() or study.plan.missing_trainings() or study.plan.missing_statistics())
 
 
 def _pass_on(study: Study, writer: SummaryWriter, tracker: Tracker, trial: Trial) -> None:

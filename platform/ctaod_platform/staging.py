@@ -31,9 +31,11 @@ class Stages:
     @property
     def trial_conditions(self) -> tuple[DeviceName, dict[str, Any]]:
         """Part of a trial's identity: FPS and memory are results too, and these decide them."""
-        return self.device, self.spec.resources.model_dump(
-            include={"compile", "cpus_per_trial", "gpus_per_trial"}
-        )
+        resources = self.spec.resources
+        gpus = min(1, resources.gpus_per_trial)  # a written 1.0 must hash as the default 1 does
+        return self.device, resources.model_dump(include={"compile", "cpus_per_trial"}) | {
+            "gpus_per_trial": gpus
+        }
 
     def describe(self, stream: str) -> dict[str, Any]:
         return {"name": stream, **self.streams[stream].description()}

@@ -29,6 +29,7 @@ from ctaod_platform.filesystems import (
 FORMAT_VERSION = 2
 FORMAT_FILE = "format.json"  # unsealed, so that any release can read it
 DAMAGED = "damaged"
+_READS = 3  # S3 is asked for the size first, so an object that grows meanwhile comes cut short
 _TRAINED = re.compile(r"models/\w+/(model\.safetensors|training\.json)")
 _PART_OF_TRIAL = re.compile(r"(trials/\w+)/.*\.parquet")
 _NEEDING_THE_PARTS = ("result.json", "pruned.json", "checkpoint.safetensors")
@@ -92,16 +93,17 @@ class Store:
 
     def read(self, name: str) -> bytes:
         """Raises `Lost` for a file that is missing, and for a damaged one, which it sets aside."""
-        try:
-            data = self._patiently(lambda: self.read_once(name))
-        except FileNotFoundError:
-            self._unfinish(name)
-            raise Lost(f"{self.uri(name)} is missing") from None
-        if not seals.is_intact(name, data):
-            self.set_aside(name)
-            note(f"{self.uri(name)} is damaged, and is not used")
-            raise Lost(f"{self.uri(name)} is damaged")
-        return data
+        for _ in range(_READS):
+            try:
+                data = self._patiently(lambda: self.read_once(name))
+            except FileNotFoundError:
+                self._unfinish(name)
+                raise Lost(f"{self.uri(name)} is missing") from None
+            if seals.is_intact(name, data):
+                return data
+        self.set_aside(name)
+        note(f"{self.uri(name)} is damaged, and is not used")
+        raise Lost(f"{self.uri(name)} is damaged")
 
     def read_once(self, name: str) -> bytes:
         with self.filesystem.open_input_file(self.path(name)) as file:

@@ -61,7 +61,9 @@ class SummaryWriter:
             return summary | {"files": earlier["files"]}, view
 
         reported = [stream for name, stream in study.plan.streams.items() if name not in study.validation]
-        store.write_json(self._file("samples.json"), {"samples": samples_of(reported, store)})
+        store.write_json(
+            self._file("samples.json"), {"samples": samples_of(reported, study.plan.shards, store)}
+        )
         files = {
             "report.html": render_page(summary["name"], [view]).encode(),
             "report.md": view.markdown().encode(),

@@ -58,6 +58,18 @@ def test_each_s3_user_has_only_its_own_buckets(monkeypatch):
             Store(location)
 
 
+def test_an_address_is_fetched_from_any_root_and_needs_its_images(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / ".cache"))
+
+    def selected(**spec):
+        return Datasets(Store(str(tmp_path / "store")), str(tmp_path)).selected(DatasetSpec(**spec), "val")
+
+    whole, file = selected(path="s3://datasets/coco"), "s3://datasets/coco/annotations/instances_val2017.json"
+    assert selected(path=file, images="s3://datasets/coco/val2017").encoded(0) == whole.encoded(0)
+    with pytest.raises(InputError, match="its images lie elsewhere"):
+        selected(path=file)
+
+
 def test_a_dataset_in_s3_is_followed_as_it_changes(site, tmp_path, monkeypatch):
     def indexed():
         datasets = Datasets(Store(str(tmp_path / "store")), "s3://datasets")

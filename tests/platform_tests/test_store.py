@@ -124,6 +124,19 @@ def test_pruning_spares_results_and_recent_files(swept, copy_of, command, refusa
     assert "did you mean 'shards'" in refusal("cache", "list", "shard", "--store", store)
 
 
+def test_a_pruned_store_still_reports_and_exports(workspace, tmp_path, command):
+    def study(*more):
+        values = json.loads((workspace / "sweep.yaml").read_text())
+        return planned("sweep_skip", values, tmp_path, "search={tau1: 2}", "evenly_skip=[]", *more)
+
+    run_without_ray(study())
+    command("cache", "prune", "--older-than", 0, "--store", tmp_path)
+    assert not list(tmp_path.glob("shards/*"))
+    assert command("export", "--store", tmp_path, "--output", tmp_path / "bundle")["model"]
+    summary, _ = run_without_ray(study("name=again", "resources.gpus_per_trial=1"))
+    assert all(trial["cached"] for trial in summary["trials"])
+
+
 def test_an_outage_is_waited_out_but_not_for_ever(monkeypatch):
     faults = [OSError(errno.ENOSPC, "No space left on device"), OSError("AWS Error NETWORK_CONNECTION")]
 

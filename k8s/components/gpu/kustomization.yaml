@@ -9,7 +9,7 @@ patches:
       - op: replace
         path: /spec/workerGroupSpecs/0/template/spec/containers/0/resources
         value:
-          requests: {cpu: "6", memory: 24Gi}
+          requests: {cpu: "6", memory: 24Gi, ephemeral-storage: 10Gi}
           limits: {cpu: "6", memory: 24Gi, nvidia.com/gpu: "1"}
       - op: add
         path: /spec/workerGroupSpecs/0/template/spec/tolerations

@@ -63,6 +63,8 @@ class Watch:
             raise Unavailable(
                 f"gave up after {self._wait_seconds:g} seconds (resources.wait_seconds): {lack}; "
                 "look for pending pods or a used-up quota"
+                + ", or lower resources.training_workers"
+                * (need.workers > 1)
             )
 
     def _probe_new_nodes(self, timeout: float | None) -> None:

@@ -18,19 +18,9 @@ from ctaod_platform.failures import Lost
 from ctaod_platform.store import DAMAGED, FORMAT_FILE, Store
 
 _UNFINISHED = "unfinished"
-# All else is a result, or is needed to report one.
-_PRUNABLE = (
-    "annotations",
-    "indexes",
-    "scenes",
-    "shards",
-    "statistics",
-    "draws",
-    "reports",
-    DAMAGED,
-    _UNFINISHED,
-)
-_KINDS = (*_PRUNABLE, "models", "trials", "truth", "studies")
+# All else is a result, or is needed to find, report or export one.
+_PRUNABLE = ("annotations", "indexes", "shards", "draws", "reports", DAMAGED, _UNFINISHED)
+_KINDS = (*_PRUNABLE, "scenes", "statistics", "models", "trials", "truth", "studies")
 _VERIFYING_THREADS = 4  # each holds a file
 
 Files = Mapping[str, FileInfo]
@@ -108,7 +98,9 @@ def _verify(store: Store, files: Files) -> Outcome:
 
 def _prune(store: Store, kinds: Collection[str], arguments: argparse.Namespace) -> Outcome:
     for kind in set(kinds) - set(_PRUNABLE):
-        raise InputError(f"{kind} are results, and are never pruned; choose from: {', '.join(_PRUNABLE)}")
+        raise InputError(
+            f"results need {kind}, so they are never pruned; choose from: {', '.join(_PRUNABLE)}"
+        )
     if not 0 <= (days := arguments.older_than) < math.inf:
         raise InputError(f"--older-than {days:g}: give a number of days, from 0")
     old = {name: info for name, info in _files(store, kinds or _PRUNABLE).items() if _days_old(info) >= days}

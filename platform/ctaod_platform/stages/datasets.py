@@ -1,6 +1,5 @@
 """From dataset specs to checked, indexed datasets with a detector's classes."""
 
-import functools
 import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -29,7 +28,7 @@ class Datasets:
     def __init__(self, store: Store, root: str) -> None:
         self._store = store
         self._root = place_of(root).absolute()
-        self._mirrored = functools.cache(mirrored)
+        self._fetched: dict[str, Path] = {}
         self.local_paths: set[str] = set()  # an image of each dataset
         self._read: dict[object, Dataset] = {}
         self._labelled: dict[object, Dataset] = {}
@@ -54,6 +53,7 @@ class Datasets:
             self._read[origin] = (
                 self._scenes(spec.scenes) if spec.scenes else self._from_disk(spec, default_split)
             )
+            self._require_fetched(self._read[origin], spec)
         dataset = self._read[origin].where(spec.where) if spec.where else self._read[origin]
         rows = range(len(dataset))[spec.skip :][: spec.limit]
         if not rows:
@@ -111,15 +111,24 @@ class Datasets:
         """On this machine. Under a remote root its first folder is fetched, for images beside annotations."""
         whole = self._root / place_of(path)
         if is_uri(location := location_of(whole)):
-            is_below = whole.is_relative_to(self._root) and whole != self._root
-            self._mirrored(
-                location_of(self._root / whole.relative_to(self._root).parts[0]) if is_below else location
-            )
+            if is_uri(location_of(self._root)) and self._root in whole.parents:
+                location = location_of(self._root / whole.relative_to(self._root).parts[0])
+            self._fetched[location] = self._fetched.get(location) or mirrored(location)
         return whole
 
     def location(self, path: str) -> str:
         """For people."""
         return location_of(self._root / place_of(path))
+
+    def _require_fetched(self, dataset: Dataset, spec: DatasetSpec) -> None:
+        """A copy of its images from an earlier run might be out of date."""
+        if not spec.path or not is_uri(location := self.location(spec.path)) or spec.images:
+            return
+        image = Path(dataset.value("path", 0) or "")
+        if not any(image.is_relative_to(place) for place in self._fetched.values()):
+            raise InputError(
+                f"{location}: its images lie elsewhere; name the dataset's root, or set `images`"
+            )
 
     def _from_disk(self, spec: DatasetSpec, default_split: str) -> Dataset:
         images = self.resolve(spec.images) if spec.images else None

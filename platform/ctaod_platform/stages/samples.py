@@ -2,14 +2,14 @@
 
 import base64
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from ctaod_platform.mirror import on_this_node
-from ctaod_platform.stages.shards import SHARD_IMAGES, read_shard
+from ctaod_platform.stages.shards import SHARD_IMAGES, Shard, read_shard
 from ctaod_platform.stages.streams import Stream
 from ctaod_platform.store import Store
 
@@ -26,11 +26,13 @@ def kept_truth(stream: Stream, store: Store) -> list[str]:
     return names
 
 
-def samples_of(streams: Sequence[Stream], store: Store) -> list[dict[str, Any]]:
-    return list(islice((sample for stream in streams for sample in _samples(stream, store)), _MOST_SAMPLES))
+def samples_of(streams: Sequence[Stream], shards: Mapping[str, Shard], store: Store) -> list[dict[str, Any]]:
+    return list(
+        islice((each for stream in streams for each in _samples(stream, shards, store)), _MOST_SAMPLES)
+    )
 
 
-def _samples(stream: Stream, store: Store) -> Iterator[dict[str, Any]]:
+def _samples(stream: Stream, shards: Mapping[str, Shard], store: Store) -> Iterator[dict[str, Any]]:
     """From each domain's last quarter, when a method has had time to adapt. Detections have no say."""
     for position in {domain.column: n for n, domain in enumerate(stream.domains)}.values():
         domain = stream.domains[position]
@@ -38,7 +40,10 @@ def _samples(stream: Stream, store: Store) -> Iterator[dict[str, Any]]:
         counts = np.bincount(dataset.objects.image[~dataset.objects.ignore], minlength=len(dataset))
         row = len(dataset) - 1 - int(abs(counts[first:] - _OBJECTS_WANTED)[::-1].argmin())
         shard, place = divmod(row, SHARD_IMAGES)
-        encoded = read_shard(store, domain.shards[shard])[place] if domain.shards else None
+        encoded = None
+        if domain.shards:
+            shards[name := domain.shards[shard]].build(store)  # it may have been pruned since the trials
+            encoded = read_shard(store, name)[place]
         image = dataset.image(row, encoded or on_this_node(dataset.take([row])).encoded(0))
         width, height = image.size
         image.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
