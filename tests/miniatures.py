@@ -296,7 +296,7 @@ def video(path, images):
 
     with av.open(str(path), "w", options={"movflags": "faststart"} if path.suffix == ".mp4" else {}) as file:
         stream = file.add_stream("mpeg4", 10, bit_rate=10**7)
-        stream.width, stream.height = images[0].size
+        stream.cctx.width, stream.cctx.height = images[0].size
         for image in [*map(av.VideoFrame.from_image, images), None]:
             file.mux(stream.encode(image))
     return path

@@ -55,9 +55,9 @@ def test_nms_agrees_with_the_greedy_definition(seed, threshold):
         assert keep.nonzero()[:, 0].tolist() == kept
 
 
-def test_the_gpu_nmskernel_agrees_under_tritons_interpreter():
+def test_the_gpu_nms_kernel_agrees_under_tritons_interpreter():
     pytest.importorskip("triton")
-    program = "from ctaod_core.detectors.nms import kernel_agrees; print(_kernel_agrees('cpu'))"
+    program = "from ctaod_core.detectors.nms import kernel_agrees; print(kernel_agrees('cpu'))"
     assert (
         run([sys.executable, "-c", program], {**os.environ, "TRITON_INTERPRET": "1"}).stdout.strip() == "True"
     )

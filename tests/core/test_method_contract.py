@@ -52,7 +52,9 @@ def build(name, detector, statistics, runtime=FP32, seed=0, **settings):
     [
         ("resnet", "fp32"),
         ("swin", "fp32"),
-        *((each, "bf16") for each in ("resnet", "swin", "vit", "retinanet", "detr")),
+        *((each, "bf16") for each in ("resnet", "swin", "vit", "retinanet")),
+        # Where the CPU only emulates bf16, each of DETR's cases would take minutes.
+        ("detr", Runtime.select("cpu").describe()["precision"]),
     ],
 )
 def test_only_its_own_part_moves_and_predictions_come_first(

@@ -121,5 +121,5 @@ def test_a_config_saved_on_windows_and_an_override_of_one_alias(tmp_path):
 
 def test_adapt_names_a_setting_that_its_method_lacks(refusal, workspace):
     adapt = ["adapt", "--detector", workspace / "model.safetensors", "--target", workspace / "coco"]
-    assert "with --method align, unknown setting 'tau1'" in refusal("tau1=2", command=adapt)
+    assert "with --method equalise, unknown setting 'tau1'" in refusal("tau1=2", command=adapt)
     assert "needs --source" in refusal(command=adapt)

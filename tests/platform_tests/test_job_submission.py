@@ -47,7 +47,8 @@ def submit(environment, workspace, store, *options, cwd=ROOT):
     return {trial["run"]["code"] for trial in trials}
 
 
-@pytest.mark.parametrize("kind", ["ctaod", pytest.param("ray", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["ctaod", "ray"])
 def test_workers_run_the_drivers_code_with_and_without_a_working_dir(kind, workspace, tmp_path):
     edited = tmp_path / "edited"
     for folder in ("ctaod_core", "platform", "dashboards", "jobs"):

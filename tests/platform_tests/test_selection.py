@@ -1,11 +1,14 @@
 """Choosing on validation streams, pruning, and trials that collapse."""
 
+from pathlib import Path
+
 import pytest
 
 from ctaod_core.detectors.checkpoints import detector_bytes
 from ctaod_core.errors import InputError
 from ctaod_platform.config import read_config
-from ctaod_platform.stages.trial_files import result_file
+from ctaod_platform.stages.trial_files import read_predictions, result_file
+from ctaod_platform.store import Store
 from support import planned, run_without_ray, tiny_detector
 
 RUINOUS = "search={lr: [1e-4, 1e9]}", "method={tau1: 0, clip_norm: null}", "evenly_skip=[]"
@@ -144,7 +147,8 @@ def test_sweep_adaptor_changes_one_thing_at_a_time(study):
     assert rows["backbone"]["metrics"]["trained_share"] == 1
     sizes = [rows[name]["metrics"]["trained_parameters"] for name in ("backbone", "r=4", "r=32")]
     assert sizes == sorted(sizes, reverse=True) and f"{sizes[1]:,}" in report
-    assert len({trial["metrics"]["mAP"] for trial in trials.values()}) > 4
+    store = Store(str(Path(summary["report"]).parents[2]))
+    assert len({read_predictions(store, trial, 0).score.tobytes() for trial in trials}) == 7
 
 
 def test_an_impossible_pair_is_refused_with_the_reason(tmp_path):

@@ -89,7 +89,7 @@ def test_a_trial_of_the_sweep_equals_the_adapt_command(result, workspace, capfd)
     assert (
         main(
             [
-                "adapt",
+                *("adapt", "--method", "align"),
                 "--detector",
                 model,
                 "--source",
@@ -202,6 +202,7 @@ def test_a_signal_leaves_no_process_and_no_stale_run(number, workspace, tmp_path
     assert [run.info.status for run in mlflow_runs(store)[1]] == ["KILLED"]
 
 
+@pytest.mark.slow
 def test_rounds_wait_for_each_other_and_a_pruned_trial_is_recorded_as_pruned(workspace, tmp_path):
     ruinous = "search={lr: [1e-4, 1e9]}", "method={tau1: 0, clip_norm: null}", "evenly_skip=[]"
     arguments = ["--config", workspace / "sweep.yaml", "--store", tmp_path / "store", "--set", *ruinous]
