@@ -145,7 +145,7 @@ def test_doctor_waits_for_the_autoscaler_and_looks_from_the_new_node(head, site,
 
 def test_a_job_counts_on_gpus_that_are_not_up_yet_but_not_for_ever(head, kuberay):
     kuberay("apply", "-f", "-", given=rendered("gpu"))
-    sweep = "python jobs/sweep_skip.py --config /tmp/sweep.yaml"
+    sweep = "python jobs/sweep_skip.py --config /tmp/sweep.yaml --store s3://ctaod/waiting"
     dry, large = (
         Job(head, f"{sweep} --dry-run --json"),
         Job(head, f"{sweep} --set resources.cpus_per_trial=7"),
@@ -154,5 +154,5 @@ def test_a_job_counts_on_gpus_that_are_not_up_yet_but_not_for_ever(head, kuberay
     expected = {"cpus_per_trial": 4, "gpus_per_trial": 1, "concurrent_trials": 8, "training": [training]}
     assert dry.result()["resources"] == expected
     assert "a trial needs 7 CPUs (resources.cpus_per_trial), but no node has over 6" in large.output(2)
-    said = Job(head, f"{sweep} --store s3://ctaod/waiting --set resources.wait_seconds=3").output(1)
+    said = Job(head, f"{sweep} --set resources.wait_seconds=3").output(1)
     assert "error: gave up after 3 seconds" in said and "Traceback" not in said
