@@ -99,7 +99,7 @@ def assert_idle(stage):
         )
         return [process for pod in (stage.head, *stage.workers) for process in pod.processes(pattern)]
 
-    until(lambda: not working(), 45, lambda: [each.cmdline() for each in working()])
+    until(lambda: not working(), 45, lambda: [" ".join(each.cmdline()).strip() for each in working()])
 
 
 def disturb(stage, command, store, timeline, seed):

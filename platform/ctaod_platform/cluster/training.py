@@ -20,6 +20,7 @@ from ray.util.queue import Queue
 from ctaod_core.errors import InputError
 from ctaod_core.runtime import DeviceName, Runtime
 from ctaod_platform.cluster.capacity import Need
+from ctaod_platform.cluster.cleaner import with_watchful_cleaner
 from ctaod_platform.cluster.connection import Cluster
 from ctaod_platform.cluster.watch import beside_the_driver
 from ctaod_platform.console import note, progress
@@ -76,6 +77,11 @@ class _LoopbackConfig(TorchConfig):
     @property
     def backend_cls(self) -> Any:
         return _FileRendezvous
+
+
+class _Trainer(TorchTrainer):
+    def _create_default_callbacks(self) -> list[Any]:
+        return with_watchful_cleaner(super()._create_default_callbacks())
 
 
 def train_models(trainings: Sequence[Training], store: Store, cluster: Cluster) -> dict[str, str]:
@@ -143,7 +149,7 @@ def _train(job: _Job, is_one_private_node: bool) -> tuple[str, bool]:
     # Read once, so that all workers start from the same one.
     checkpoint, on_gpu = if_stored(job.store.read, job.training.model.checkpoint_file), job.device == "cuda"
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as unused:
-        trainer = TorchTrainer(
+        trainer = _Trainer(
             _train_on_worker,
             train_loop_config={"work": ray.put((job, checkpoint))},
             torch_config=(_LoopbackConfig if is_one_private_node else TorchConfig)(
