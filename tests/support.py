@@ -14,14 +14,15 @@ from ctaod_core.adaptation.methods import METHODS
 from ctaod_core.data.batching import pad_images, pad_targets
 from ctaod_core.data.images import decode
 from ctaod_core.data.scenes import SceneSettings, generate_scenes
+from ctaod_core.detectors import ARCHITECTURES
 from ctaod_core.detectors.faster_rcnn import FasterRcnn, FasterRcnnSettings
-from ctaod_core.detectors.retinanet import RetinaNet, RetinaNetSettings
 from ctaod_core.runtime import Runtime
 
 ROOT = Path(__file__).resolve().parents[1]
 DETR = "facebook/detr-resnet-50"
 FP32 = Runtime.select("cpu", "fp32")
 CLASSES = ("car", "person")
+COMPARED = ("acsp", "alfnet", "cascade-rcnn", "crowddet", "iterdet", "lla")
 TINY_MODEL = {
     "backbone": "resnet-mini",
     "short_side": 128,
@@ -53,10 +54,15 @@ def tiny_detector(backbone="resnet-mini", **changes):
     return FasterRcnn(FasterRcnnSettings(**{**TINY_MODEL, "backbone": backbone, **changes}), CLASSES)
 
 
-def tiny_retinanet(**changes):
+def tiny(architecture, classes=CLASSES, **changes):
     torch.manual_seed(0)
-    values = {**RetinaNetSettings.known(TINY_MODEL), "tower_convs": 1, "candidates": 64, **changes}
-    return RetinaNet(RetinaNetSettings(**values), CLASSES)
+    kind = ARCHITECTURES[architecture]
+    small = {"tower_convs": 1, "candidates": 64, "anchor_widths": [8, 12, 16, 24, 32, 40, 64, 80]}
+    return kind(kind.settings_type(**kind.settings_type.known(TINY_MODEL | small) | changes), classes)
+
+
+def tiny_retinanet(**changes):
+    return tiny("retinanet", **changes)
 
 
 def tiny_stock_detr(labels=CLASSES):

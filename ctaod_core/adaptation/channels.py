@@ -53,7 +53,7 @@ class Channels:
     def measured[Result](self, run: Callable[[Images], Result], images: Images) -> tuple[Result, Tensor]:
         """With the correction applied, and each image's moments (B, 2, C) from just before it."""
         with self._taps.listening(images) as found:
-            result, by_layer = run(images), dict(found)
+            result, by_layer = run(images), dict(reversed(found))
         none = self._correction.new_zeros(len(images.sizes), 2, 0)
         return result, torch.cat([none, *(by_layer[number] for number in range(len(self._widths)))], 2)
 

@@ -90,4 +90,4 @@ class Renormalising(Method):
 
     def _plain_measure(self, images: Images) -> tuple[Detections, list[Tensor]]:
         with self._taps.listening(images) as statistics:
-            return self._detect(images), statistics
+            return self._detect(images), statistics[: len(self._norms)]

@@ -103,7 +103,10 @@ class DetectorOutput(NamedTuple):
     image_losses: dict[str, Tensor]  # each (B,): losses that belong to no region
     second_stage: SecondStage | None = None  # of a proposal-based detector, with targets
 
+    def losses_of_images(self) -> dict[str, Tensor]:
+        """Each (B,). Those of localisation have `box` in their name."""
+        return {name: losses.sum(1) for name, losses in self.region_losses.items()} | self.image_losses
+
     def mean_losses(self) -> dict[str, Tensor]:
         """Each loss as a scalar: the mean over the images."""
-        per_image = {name: losses.sum(1) for name, losses in self.region_losses.items()} | self.image_losses
-        return {name: losses.mean() for name, losses in per_image.items()}
+        return {name: losses.mean() for name, losses in self.losses_of_images().items()}

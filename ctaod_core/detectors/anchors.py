@@ -16,6 +16,11 @@ def cell_anchors(sizes: Sequence[float], aspect_ratios: Sequence[float]) -> Tens
     return torch.cat([-half, half], -1)
 
 
+def whole_cells(strides: Sequence[int]) -> Tensor:
+    """(strides, 1, 4): for a detector without anchors, each cell's own square."""
+    return torch.tensor([[[0.0, 0.0, stride, stride]] for stride in strides])
+
+
 def tiled(cell: Tensor, level: Tensor, down: int, across: int) -> Tensor:
     """(h * w * A, 4): the anchors `cell` (A, 4) at each place of a map, so many pixels apart."""
     rows = torch.arange(level.shape[2], device=level.device) * down

@@ -70,6 +70,12 @@ class Backbone(nn.Module, ABC):
     def before_stage(self, stage: int) -> list[nn.Module | nn.Parameter]:
         """The stem, and the stages before this one, counted from 0."""
 
+    def stem_channels(self) -> int:
+        """Of a map of stride 2 that `forward` may be given, to add to the stem's output."""
+        if not (hasattr(self.body, "maxpool") and hasattr(self.body, "bn1")):
+            raise InputError("this detector adds a map to a ResNet's stem, and this backbone has none")
+        return int(self.body.bn1.num_features)
+
     def freeze_outputs(self, count: int) -> None:
         """For a pyramid that does not read the first maps: DDP waits for the gradient of all that trains."""
 
@@ -103,10 +109,18 @@ class StagedBackbone(Backbone):
             nn.LayerNorm(width) for width in self.channels if self.channels_last_output
         )
 
-    def forward(self, pixels: Tensor) -> list[Tensor]:
-        stages: list[Tensor] = self.body(pixels)
+    def forward(self, pixels: Tensor, beside_stem: Tensor | None = None) -> list[Tensor]:
+        stages: list[Tensor] = self.body(pixels) if beside_stem is None else self._with(pixels, beside_stem)
         if self.channels_last_output:
             return [norm(stage).permute(0, 3, 1, 2) for norm, stage in zip(self.norms, stages, strict=True)]
+        return stages
+
+    def _with(self, values: Tensor, beside_stem: Tensor) -> list[Tensor]:
+        stages = []
+        for name, layer in self.body.items():
+            values = layer(values + beside_stem if name == "maxpool" else values)
+            if name in self.body.return_layers:
+                stages.append(values)
         return stages
 
     def freeze_outputs(self, count: int) -> None:

@@ -19,6 +19,7 @@ class Detector(nn.Module, ABC):
     pixel_std: Tensor
     long_side: int | None = None  # its own cap at its own short side, if that is not 5/3 of it
     is_square = False  # whether it takes images stretched to a square
+    clips_boxes = True  # to the image: those that it reports, and those that it is trained on
     folds_norms = True  # whether each follows the convolution that is registered before it
     waits_for_device = False  # such code can be neither compiled whole nor replayed
 
@@ -74,7 +75,7 @@ class Detector(nn.Module, ABC):
         """(B, 3, H, W) with zeros on the padding."""
         height, width = images.pixels.shape[2:]
         # Whole rows at a time: broadcasting over three interleaved channels is not vectorised on a CPU.
-        rows = images.pixels.permute(0, 2, 3, 1).flatten(2).float()  # (B, H, W * 3)
+        rows = images.pixels.permute(0, 2, 3, 1).flatten(2).to(torch.float32, copy=True)  # (B, H, W * 3)
         rows = rows.sub_(self.pixel_mean.repeat(width)).div_(self.pixel_std.repeat(width))
         rows *= (torch.arange(height, device=rows.device) < images.sizes[:, :1]).float()[:, :, None]
         rows *= (torch.arange(3 * width, device=rows.device) < 3 * images.sizes[:, 1:]).float()[:, None]

@@ -3,9 +3,12 @@
 import functools
 import logging
 
+import numpy as np
 import torch
 import torchvision
 from torch import Tensor
+
+from ctaod_core.detectors.boxes import iou
 
 log = logging.getLogger(__name__)
 
@@ -13,20 +16,27 @@ _BOXES_PER_CALL = 64
 
 
 @torch.library.custom_op("ctaod::survivors", mutates_args=())
-def survivors(boxes: Tensor, groups: Tensor, valid: Tensor, threshold: float) -> Tensor:
+def survivors(
+    boxes: Tensor, groups: Tensor, valid: Tensor, threshold: float, sets: Tensor | None = None
+) -> Tensor:
     """(G, N) bool: which boxes survive in each of G independent rows.
 
-    `boxes` (G, N, 4) are sorted best first. Only boxes with equal `groups` (G, N) suppress each other.
+    `boxes` (G, N, 4) are sorted best first. Only boxes with equal `groups` (G, N) suppress each other,
+    and never those with equal `sets` (G, N).
     """
     if boxes.is_cuda and kernel_agrees(boxes.device):
         from ctaod_core.kernels.nms import survivors_by_triton
 
-        return survivors_by_triton(boxes, groups, valid, threshold)
+        return survivors_by_triton(boxes, groups, valid, threshold, sets)
+    if sets is not None:
+        return survivors_of_sets(boxes, groups, valid, threshold, sets)
     return survivors_by_torchvision(boxes, groups, valid, threshold)
 
 
 @survivors.register_fake
-def _shape_only(boxes: Tensor, groups: Tensor, valid: Tensor, threshold: float) -> Tensor:
+def _shape_only(
+    boxes: Tensor, groups: Tensor, valid: Tensor, threshold: float, sets: Tensor | None = None
+) -> Tensor:
     return valid.new_empty(valid.shape)
 
 
@@ -45,6 +55,20 @@ def survivors_by_torchvision(boxes: Tensor, groups: Tensor, valid: Tensor, thres
     return keep.view(valid.shape)
 
 
+def survivors_of_sets(boxes: Tensor, groups: Tensor, valid: Tensor, threshold: float, sets: Tensor) -> Tensor:
+    """torchvision's NMS cannot spare a pair."""
+    keep = valid.clone()
+    for row, usable in enumerate(valid):
+        own, group, member = (each[row, usable] for each in (boxes, groups, sets))
+        suppresses = (iou(own, own) > threshold) & (group[:, None] == group) & (member[:, None] != member)
+        alive = np.ones(len(own), bool)
+        for number, spared in enumerate((~suppresses.triu(1)).cpu().numpy()):
+            if alive[number]:
+                alive &= spared
+        keep[row, usable] = torch.from_numpy(alive).to(keep.device)
+    return keep
+
+
 @functools.cache
 def kernel_agrees(device: torch.device) -> bool:
     """The Triton kernel needs no host synchronisation, and is used once it has matched torchvision here."""
@@ -53,12 +77,17 @@ def kernel_agrees(device: torch.device) -> bool:
     boxes = torch.cat([corners, corners + torch.randint(10, 40, (2, 300, 2), generator=generator)], -1)
     groups = torch.randint(0, 3, (2, 300), generator=generator)
     valid = torch.rand(2, 300, generator=generator) < 0.9
-    expected = survivors_by_torchvision(boxes, groups, valid, 0.4999)
+    sets = torch.randint(0, 5, (2, 300), generator=generator)
+    expected = [
+        survivors_by_torchvision(boxes, groups, valid, 0.4999),
+        survivors_of_sets(boxes, groups, valid, 0.4999, sets),
+    ]
     try:
         from ctaod_core.kernels.nms import survivors_by_triton
 
-        found = survivors_by_triton(boxes.to(device), groups.to(device), valid.to(device), 0.4999)
-        if not torch.equal(found.cpu(), expected):
+        given = boxes.to(device), groups.to(device), valid.to(device), 0.4999
+        found = [survivors_by_triton(*given, each).cpu() for each in (None, sets.to(device))]
+        if not all(map(torch.equal, found, expected)):
             raise ArithmeticError("its results differ from torchvision's")
     except Exception as error:  # Triton or its toolchain may be missing.
         log.warning("Not using the Triton NMS kernel: %s", error)

@@ -102,18 +102,24 @@ class ProposalHead(nn.Module):
 
 
 @torch.no_grad()
-def propose(predictions: AnchorPredictions, images: Images, count: int) -> tuple[Tensor, Tensor]:
+def propose(
+    predictions: AnchorPredictions, images: Images, count: int, *, clipped: bool
+) -> tuple[Tensor, Tensor]:
     """The best `count` proposals (B, count, 4) of the best `count` anchors per level, and which are valid."""
     level_boxes, level_scores = [], []
     for anchors, logits, offsets in zip(*predictions, strict=True):
         scores, index = logits.float().topk(min(count, logits.shape[1]))
         moved = boxes.decode(boxes.pick(offsets, index).float(), anchors[index], _OFFSET_WEIGHTS)
         spare = count - index.shape[1]
-        level_boxes.append(functional.pad(boxes.clip(moved, images.extent()), (0, 0, 0, spare)))
+        level_boxes.append(functional.pad(moved, (0, 0, 0, spare)))
         level_scores.append(functional.pad(scores, (0, spare)))
 
     candidates, scores = torch.stack(level_boxes, 1), torch.stack(level_scores, 1)  # (B, levels, count, ...)
-    usable = (boxes.sides(candidates) >= _MIN_SIDE).all(-1).flatten(0, 1)
+    in_image = boxes.clip(candidates.flatten(1, 2), images.extent()).view_as(candidates)
+    candidates, usable = (
+        in_image if clipped else candidates,
+        (boxes.sides(in_image) >= _MIN_SIDE).all(-1).flatten(0, 1),
+    )
     keep = survivors(
         candidates.flatten(0, 1), torch.zeros_like(usable, dtype=torch.int64), usable, _NMS_THRESHOLD
     )

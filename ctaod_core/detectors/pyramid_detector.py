@@ -18,11 +18,10 @@ class PyramidSettings(Settings):
     backbone: str = "resnet50"
     short_side: int = Field(800, ge=32, le=4096)
     pyramid_channels: PositiveInt = 256
-    anchor_sizes: tuple[PositiveFloat, ...] = Field((32, 64, 128, 256, 512), min_length=5, max_length=5)
-    aspect_ratios: tuple[PositiveFloat, ...] = Field((0.5, 1, 2), min_length=1)
     score_threshold: float = Field(0.05, ge=0, lt=1)
     nms_threshold: float = Field(0.5, gt=0, le=1)
     max_detections: PositiveInt = 100
+    clip_boxes: bool = True  # false for labels that leave the image, such as a whole body's
 
     @field_validator("backbone")
     @classmethod
@@ -31,12 +30,17 @@ class PyramidSettings(Settings):
         return name
 
 
+class AnchorSettings(PyramidSettings):
+    anchor_sizes: tuple[PositiveFloat, ...] = Field((32, 64, 128, 256, 512), min_length=5, max_length=5)
+    aspect_ratios: tuple[PositiveFloat, ...] = Field((0.5, 1, 2), min_length=1)
+
+
 class PyramidDetector(Detector):
     settings_type: ClassVar[type[PyramidSettings]]
 
     def __init__(self, settings: Any, classes: Sequence[str], *, pretrained: bool = False) -> None:
         super().__init__(classes, settings.short_side)
-        self.settings = settings
+        self.settings, self.clips_boxes = settings, settings.clip_boxes
         self.stages = build_backbone(settings.backbone, pretrained=pretrained)
 
     @property

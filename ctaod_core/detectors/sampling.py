@@ -24,8 +24,12 @@ class Sample(NamedTuple):
     valid: Tensor  # (B, S) bool
 
     def shares(self) -> Tensor:
-        """(B, S) weights that turn a sum over an image's sample into its mean."""
-        return self.valid / self.valid.sum(1, keepdim=True).clamp(min=1)
+        return shares_of(self.valid)
+
+
+def shares_of(counted: Tensor) -> Tensor:
+    """(B, S) weights that turn a sum over an image's sample into its mean."""
+    return counted / counted.sum(1, keepdim=True).clamp(min=1)
 
 
 def assign(
@@ -55,9 +59,14 @@ def _assign(
     if rescue:
         best_of_object = overlap.amax(2, keepdim=True).clamp(min=1e-9)
         positive = positive | ((overlap - best_of_object).amax(1) >= 0)
-    ignored_area = (shared * (targets.valid & targets.ignore)[..., None]).amax(1)
-    negative = (best < low) & ~positive & (ignored_area <= _IGNORED_SHARE * area(candidates))
+    negative = (best < low) & ~positive & ~is_ignored(candidates, targets, shared)
     return Assignment(target, positive & valid, negative & valid)
+
+
+def is_ignored(candidates: Tensor, targets: Targets, shared: Tensor | None = None) -> Tensor:
+    """(B, M). Pass `shared` where their intersection is already known."""
+    shared = intersection(targets.xyxy, candidates) if shared is None else shared
+    return (shared * (targets.valid & targets.ignore)[..., None]).amax(1) > _IGNORED_SHARE * area(candidates)
 
 
 def draw(assignment: Assignment, seeds: Tensor, size: int, positive_share: float) -> Sample:

@@ -10,6 +10,7 @@ from torch import Tensor
 def suppress(
     boxes: tl.tensor,
     groups: tl.tensor,
+    sets: tl.tensor,
     flags: tl.tensor,
     threshold: tl.tensor,
     count: tl.constexpr,
@@ -24,6 +25,7 @@ def suppress(
     right = tl.load(own + 2, mask=inside, other=0.0)
     bottom = tl.load(own + 3, mask=inside, other=0.0)
     group = tl.load(groups + start + slots, mask=inside, other=0)
+    member = tl.load(sets + start + slots, mask=inside, other=0)
     alive = tl.load(flags + start + slots, mask=inside, other=0) != 0
     area = (right - left) * (bottom - top)
 
@@ -36,16 +38,27 @@ def suppress(
         shared = width * height
         overlaps = shared > threshold * (area + (x2 - x1) * (y2 - y1) - shared)
         later = slots > best
-        alive = alive & ~(later & overlaps & (group == tl.load(groups + start + best)))
+        rivals = (group == tl.load(groups + start + best)) & (member != tl.load(sets + start + best))
+        alive = alive & ~(later & overlaps & rivals)
         best = tl.min(tl.where(alive & later, slots, block), axis=0)
     tl.store(flags + start + slots, alive.to(tl.int32), mask=inside)
 
 
-def survivors_by_triton(boxes: Tensor, groups: Tensor, valid: Tensor, threshold: float) -> Tensor:
+def survivors_by_triton(
+    boxes: Tensor, groups: Tensor, valid: Tensor, threshold: float, sets: Tensor | None
+) -> Tensor:
     rows, count = valid.shape
     flags = valid.to(torch.int32, memory_format=torch.contiguous_format)
+    sets = torch.arange(count, device=valid.device).expand(rows, -1) if sets is None else sets
     block = triton.next_power_of_2(count)
     suppress[(rows,)](
-        boxes.float().contiguous(), groups.int().contiguous(), flags, threshold, count, block, num_warps=8
+        boxes.float().contiguous(),
+        groups.int().contiguous(),
+        sets.int().contiguous(),
+        flags,
+        threshold,
+        count,
+        block,
+        num_warps=8,
     )
     return flags.bool()

@@ -61,6 +61,7 @@ class TrainingBatches:
         *,
         pinned: bool = False,
         augment: Augment | None = None,
+        clips_boxes: bool = True,
     ) -> tuple[Images, Targets]:
         """This worker's consecutive share, padded to the size of the whole batch."""
         size = self._settings.batch_size
@@ -69,7 +70,9 @@ class TrainingBatches:
         images = pad_images(
             [_render(view, augment) for view in own], canvas_for(view.size for view in views), pinned=pinned
         )
-        return images, pad_targets([_objects_in(view) for view in own], [view.seed for view in own])
+        return images, pad_targets(
+            [_objects_in(view, clips_boxes) for view in own], [view.seed for view in own]
+        )
 
     def _shuffle(self, pool: int, epoch: int) -> NDArray[np.int64]:
         return np.random.default_rng([self._settings.seed, 0, epoch, pool]).permutation(
@@ -112,19 +115,26 @@ def _render(view: _View, augment: Augment | None) -> Image.Image:
     return augment(image, np.random.default_rng(view.seed)) if augment else image
 
 
-def _objects_in(view: _View) -> Objects:
+def _objects_in(view: _View, clips_boxes: bool) -> Objects:
     objects = view.dataset.objects_of(view.row)
     height, width = view.size
     origin = np.tile(view.window[:2], 2)
     scale = np.tile([width, height] / (view.window[2:] - view.window[:2]), 2)
 
-    def moved(boxes: NDArray[np.float64]) -> NDArray[np.float64]:
-        boxes = np.clip((boxes - origin) * scale, 0, [width, height, width, height])
+    def moved(boxes: NDArray[np.float64], clipped: bool = True) -> NDArray[np.float64]:
+        boxes = (boxes - origin) * scale
+        boxes = boxes.clip(0, [width, height, width, height]) if clipped else boxes
         return boxes[:, [2, 1, 0, 3]] * [-1, 1, -1, 1] + [width, 0, width, 0] if view.flip else boxes
 
     xyxy = moved(objects.xyxy)
     sides = xyxy[:, 2:] - xyxy[:, :2]
-    whole = (objects.xyxy[:, 2:] - objects.xyxy[:, :2]) * scale[:2]
-    cut = sides.prod(1) < _MIN_SHARE_KEPT * whole.prod(1)
-    objects = objects._replace(xyxy=xyxy, visible=moved(objects.visible), ignore=objects.ignore | cut)
+    # Where boxes may leave the image, only what the crop takes away counts against them.
+    before = (
+        objects.xyxy if clips_boxes else objects.xyxy.clip(0, np.tile(view.dataset.size(view.row)[::-1], 2))
+    )
+    cut = sides.prod(1) < _MIN_SHARE_KEPT * ((before[:, 2:] - before[:, :2]) * scale[:2]).prod(1)
+    xyxy = xyxy if clips_boxes else moved(objects.xyxy, clipped=False)
+    objects = objects._replace(
+        xyxy=xyxy, visible=moved(objects.visible, clips_boxes), ignore=objects.ignore | cut
+    )
     return objects.select(sides.min(1) >= 1)

@@ -93,6 +93,7 @@ class Trainer:
                 self._workers,
                 pinned=device.type == "cuda",
                 augment=self._combination.augmented,
+                clips_boxes=self.detector.clips_boxes,
             )
 
         self.detector.train()

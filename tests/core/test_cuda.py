@@ -3,6 +3,7 @@
 import copy
 import io
 import itertools
+from functools import partial
 
 import pytest
 import torch
@@ -20,7 +21,17 @@ from ctaod_core.runtime import Runtime
 from ctaod_core.training.batches import TrainingBatches
 from ctaod_core.training.loop import Trainer
 from ctaod_core.training.settings import TrainingSettings
-from support import FP32, TINY_TRAINING, method_for, scenes, tiny_detector, tiny_retinanet, tiny_stock_detr
+from support import (
+    COMPARED,
+    FP32,
+    TINY_TRAINING,
+    method_for,
+    scenes,
+    tiny,
+    tiny_detector,
+    tiny_retinanet,
+    tiny_stock_detr,
+)
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
@@ -34,6 +45,7 @@ OTHER_DETECTORS = {
     "swin": lambda: tiny_detector("swin-mini"),
     "vit": lambda: tiny_detector("vit-mini"),
     "retinanet": lambda: tiny_retinanet(score_threshold=0),
+    **{kind: partial(tiny, kind, score_threshold=0) for kind in COMPARED},
     "detr": lambda: Detr(tiny_stock_detr()),
 }
 

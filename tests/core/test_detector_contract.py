@@ -1,24 +1,44 @@
 """What every detector must do."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 
+from ctaod_core.data.records import Targets
+from ctaod_core.detectors import ARCHITECTURES
 from ctaod_core.detectors.checkpoints import detector_bytes
 from ctaod_core.detectors.detr import Detr
 from ctaod_core.detectors.loading import load_detector
 from ctaod_core.detectors.precision import frozen_copy
 from ctaod_core.errors import InputError
 from ctaod_core.runtime import Runtime
-from support import FP32, labelled_batch, scenes, tiny_detector, tiny_retinanet, tiny_stock_detr
+from ctaod_core.training.batches import TrainingBatches
+from ctaod_core.training.loop import Trainer
+from ctaod_core.training.settings import TrainingSettings
+from support import (
+    COMPARED,
+    FP32,
+    ROOT,
+    TINY_TRAINING,
+    labelled_batch,
+    scenes,
+    tiny,
+    tiny_detector,
+    tiny_stock_detr,
+)
+
+TRAINABLE = ["resnet-mini", "swin-mini", "vit-mini", "retinanet", *COMPARED]
 
 
-@pytest.fixture(params=["resnet-mini", "swin-mini", "vit-mini", "retinanet", "detr"])
+@pytest.fixture(params=[*TRAINABLE, "detr"])
 def detector(request):
     return Detr(tiny_stock_detr()) if request.param == "detr" else trainable(request.param)
 
 
 def trainable(kind):
-    return tiny_retinanet() if kind == "retinanet" else tiny_detector(kind)
+    return tiny_detector(kind) if kind.endswith("-mini") else tiny(kind)
 
 
 @pytest.fixture
@@ -28,6 +48,10 @@ def batch():
 
 def total_loss(output):
     return sum(loss.sum() for loss in (output.region_losses | output.image_losses).values())
+
+
+def test_every_architecture_is_under_contract():
+    assert ARCHITECTURES.names() == sorted(["faster-rcnn", "retinanet", *COMPARED])
 
 
 def test_losses_are_unreduced_and_reach_every_weight(detector, batch):
@@ -52,6 +76,67 @@ def test_an_image_inside_one_ignore_region_gives_no_loss(detector, batch):
     images, targets = batch
     everywhere = torch.tensor([-2e3, -2e3, 2e3, 2e3]).expand_as(targets.xyxy)
     assert total_loss(detector(images, targets._replace(xyxy=everywhere, ignore=targets.ignore | True))) == 0
+
+
+@pytest.mark.parametrize("kind", ["faster-rcnn", "retinanet", *COMPARED])
+def test_hundreds_of_people_train_in_bf16_and_their_boxes_may_leave_the_image(kind, batch):
+    detector, (images, own) = tiny(kind, clip_boxes=False), batch
+    corners = torch.rand(2, 512, 2) * torch.tensor([200, 140]) - 20
+    xyxy, valid = (
+        torch.cat([corners, corners + torch.tensor([14, 36])], -1),
+        (torch.arange(512) < 400).expand(2, -1),
+    )
+    with Runtime.select("cpu", "bf16").autocast():
+        total_loss(
+            detector.train()(images, Targets(xyxy, xyxy, valid.long(), valid & False, valid, own.seeds))
+        ).backward()
+    assert all(each.grad.isfinite().all() for each in detector.parameters())
+
+    def leaves(detector):
+        found = detector.detect(images, detector(images).regions)
+        return ((found.xyxy < 0) | (found.xyxy > images.extent()[:, None]))[found.valid].any()
+
+    many = detector.settings.known(
+        {"candidates": 4000, "proposals": 300, "score_threshold": 0, "max_detections": 400}
+    )
+    assert leaves(tiny(kind, clip_boxes=False, **many)) and not leaves(tiny(kind, **many))
+
+
+TRAINED_BY_WORKERS = [
+    *((kind, "plain") for kind in COMPARED),
+    ("crowddet", "rapt"),
+    ("faster-rcnn", "det-advprop"),
+]
+
+
+def weights_after_training():
+    settings = TrainingSettings(
+        **TINY_TRAINING | {"optimizer": "sgd", "warmup_steps": 0}, steps=2, short_sides=(64, 64)
+    )
+    batches, weights = TrainingBatches([scenes(8, pedestrians=6)], [1], settings, 64), {}
+    for kind, objective in TRAINED_BY_WORKERS:
+        before = torch.nn.utils.parameters_to_vector((detector := tiny(kind)).parameters())
+        list(Trainer(detector, batches, settings, FP32, objective).steps())
+        weights[f"{kind}+{objective}"] = (
+            torch.cat([each.flatten() for each in detector.parameters()]) - before
+        )
+    return weights
+
+
+def test_two_workers_learn_what_one_does(tmp_path):
+    program = f"""
+import sys, torch; sys.path[:0] = [{str(ROOT / "tests")!r}, {str(ROOT / "tests/core")!r}]
+from test_detector_contract import weights_after_training
+torch.set_num_threads(1)
+meeting = {(tmp_path / "meeting").as_uri()!r}
+torch.distributed.init_process_group("gloo", meeting, world_size=2, rank=int(sys.argv[1]))
+torch.save(weights_after_training(), sys.argv[1])
+"""
+    workers = [subprocess.Popen([sys.executable, "-c", program, rank], cwd=tmp_path) for rank in "01"]
+    alone = weights_after_training()
+    assert [worker.wait(300) for worker in workers] == [0, 0]
+    for name, together in torch.load(tmp_path / "1", weights_only=True).items():
+        assert (together - alone[name]).norm() < 0.02 * alone[name].norm(), name
 
 
 def test_an_images_loss_does_not_depend_on_its_batch(detector, batch):
@@ -95,7 +180,7 @@ def test_inference_is_one_graph_of_fixed_shapes(detector, batch):
     )
 
 
-@pytest.mark.parametrize("kind", ["resnet-mini", "swin-mini", "vit-mini", "retinanet"])
+@pytest.mark.parametrize("kind", TRAINABLE)
 def test_a_saved_detector_loads_whole_and_a_cut_one_is_refused(kind, tmp_path):
     detector, path = trainable(kind), tmp_path / "model.safetensors"
     path.write_bytes(detector_bytes(detector))

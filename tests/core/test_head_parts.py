@@ -36,20 +36,22 @@ def test_geometry_agrees_with_torchvision(seed):
     )
 
 
-@given(seeds, st.sampled_from([0.3, 0.5, 0.7]))
-def test_nms_agrees_with_the_greedy_definition(seed, threshold):
+@given(seeds, st.sampled_from([0.3, 0.5, 0.7]), st.booleans())
+def test_nms_agrees_with_the_greedy_definition(seed, threshold, has_sets):
     torch.manual_seed(seed)
     candidates, groups, valid = (
         random_boxes(2, 40, span=20),
         torch.randint(3, (2, 40)),
         torch.rand(2, 40) < 0.8,
     )
-    for row, keep in enumerate(survivors(candidates, groups, valid, threshold)):
+    sets = torch.randint(4, (2, 40)) if has_sets else None
+    for row, keep in enumerate(survivors(candidates, groups, valid, threshold, sets)):
         overlap, kept = torchvision.ops.box_iou(candidates[row], candidates[row]), []
         for index in valid[row].nonzero()[:, 0].tolist():
             if not any(
                 overlap[index, other] > threshold and groups[row, index] == groups[row, other]
                 for other in kept
+                if not has_sets or sets[row, index] != sets[row, other]
             ):
                 kept.append(index)
         assert keep.nonzero()[:, 0].tolist() == kept
@@ -73,6 +75,7 @@ def test_the_gpu_nms_kernel_compiles_for_a_gpu(tmp_path, monkeypatch):
     signature = {
         "boxes": "*fp32",
         "groups": "*i32",
+        "sets": "*i32",
         "flags": "*i32",
         "threshold": "fp32",
         "count": "constexpr",

@@ -12,11 +12,22 @@ from ctaod_core.adaptation.loop import run_stream
 from ctaod_core.adaptation.method import Context
 from ctaod_core.adaptation.methods import METHODS
 from ctaod_core.adaptation.presets import PRESETS
+from ctaod_core.data.records import Images
 from ctaod_core.data.streams import Segment
 from ctaod_core.detectors.detr import Detr
 from ctaod_core.errors import InputError
 from ctaod_core.runtime import Runtime
-from support import FP32, labelled_batch, method_for, scenes, tiny_detector, tiny_retinanet, tiny_stock_detr
+from support import (
+    COMPARED,
+    FP32,
+    labelled_batch,
+    method_for,
+    scenes,
+    tiny,
+    tiny_detector,
+    tiny_retinanet,
+    tiny_stock_detr,
+)
 
 ANY_WEIGHT = "weight|bias|gamma|cls_token|pos_embed"
 # A method, settings under which it acts at once, and the weights that may change.
@@ -44,6 +55,17 @@ def build(name, detector, statistics, runtime=FP32, seed=0, **settings):
     return METHODS[name](
         detector, METHODS[name].settings_type(**settings), Context(runtime, statistics, seed=seed)
     )
+
+
+@pytest.mark.parametrize("kind", COMPARED)
+def test_every_method_adapts_the_comparison_detectors(kind, source, batches):
+    detector, images = tiny(kind, score_threshold=0), Images._make(each[:2] for each in batches[0])
+    for name, settings, _ in (ADAPTING[name] for name in METHODS.names() if name in ADAPTING):
+        method = method_for(name, detector, source, **settings)
+        first, second = (method.step(images) for _ in range(2))
+        direct = build("direct", detector, None).predict(images)
+        assert not first.signals["non_finite"] and second.detections.valid.any(), name
+        assert not torch.equal(method.predict(images).scores, direct.scores), name
 
 
 @pytest.mark.parametrize("variant", ADAPTING)

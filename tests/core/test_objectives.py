@@ -26,10 +26,11 @@ from ctaod_core.runtime import Runtime
 from ctaod_core.training.batches import TrainingBatches
 from ctaod_core.training.loop import Trainer
 from ctaod_core.training.settings import TrainingSettings
-from support import FP32, ROOT, TINY_TRAINING, labelled_batch, scenes, tiny_detector, tiny_retinanet
+from support import FP32, ROOT, TINY_TRAINING, labelled_batch, scenes, tiny, tiny_detector, tiny_retinanet
 
 CHANGING = [
     "corruption",
+    "det-advprop",
     "haze",
     "jigen",
     "norm-perturbation",
@@ -107,6 +108,10 @@ def test_with_no_inner_steps_rapt_is_exactly_plain_training(source, plain):
         (lambda: tiny_detector("swin-mini"), {}),
         (lambda: tiny_detector("vit-mini"), {"norm-perturbation": "a plain ViT has no stages"}),
         (tiny_retinanet, {"rapt": "weighs proposals", "rsc": "masks RoI features"}),
+        (lambda: tiny("crowddet"), {"rsc": "makes several"}),
+        (lambda: tiny("cascade-rcnn"), {"rsc": "makes several"}),
+        (lambda: tiny("iterdet"), {}),
+        (lambda: tiny("acsp"), {"rapt": "weighs proposals", "rsc": "masks RoI features"}),
     ],
 )
 def test_all_that_fit_a_detector_combine_in_bf16_and_the_rest_refuse(build, refused, source):
@@ -140,7 +145,11 @@ def test_the_training_step_is_one_graph(objectives):
 
 
 def test_all_that_trains_gets_a_gradient_as_ddp_requires():
-    for detector in (tiny_retinanet(backbone="swin-mini"), tiny_retinanet(backbone="vit-mini")):
+    for detector in (
+        tiny(kind, backbone=backbone)
+        for kind in ("retinanet", "alfnet", "acsp", "lla")
+        for backbone in ("swin-mini", "vit-mini")
+    ):
         batch = batch_of([0, 1])
         sum(detector(batch.images, batch.targets).mean_losses().values()).backward()
         assert not [

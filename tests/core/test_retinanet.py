@@ -8,7 +8,8 @@ from ctaod_core.adaptation.loop import run_stream
 from ctaod_core.adaptation.method import Context
 from ctaod_core.adaptation.methods.direct import Direct, DirectSettings
 from ctaod_core.data.streams import Segment
-from ctaod_core.detectors.retinanet import anchor_losses
+from ctaod_core.detectors.dense import anchor_losses
+from ctaod_core.detectors.sampling import assign
 from ctaod_core.runtime import Runtime
 from ctaod_core.training.batches import TrainingBatches
 from ctaod_core.training.loop import Trainer
@@ -29,7 +30,9 @@ def test_its_losses_equal_torchvisions():
     targets = targets._replace(ignore=targets.ignore & False)
     anchors = tiny_retinanet(candidates=10**6)(images).regions.xyxy[0]
     logits, offsets = torch.randn(3, len(anchors), 2), torch.randn(3, len(anchors), 4)
-    ours = anchor_losses(anchors, torch.ones(3, len(anchors), dtype=torch.bool), logits, offsets, targets)
+    inside = torch.ones(3, len(anchors), dtype=torch.bool)
+    assignment = assign(anchors[None], inside, targets, low=0.4, high=0.5, rescue=True)
+    ours = anchor_losses(anchors, assignment, logits, offsets, targets)
 
     truth = [
         {"boxes": targets.xyxy[n, own], "labels": targets.labels[n, own]}

@@ -94,6 +94,16 @@ def test_the_checkpoint_that_scores_best_is_kept(trained):
     torch.testing.assert_close(choice.weights, dict(trained.state_dict()), rtol=0, atol=0)
 
 
+def test_a_whole_body_that_leaves_the_image_is_kept_whole_only_on_request():
+    Image.new("RGB", (200, 100)).save(buffer := io.BytesIO(), "PNG")
+    row = {"id": "1", "encoded": buffer.getvalue(), "width": 200, "height": 100}
+    dataset = build_dataset("legs below", [row | {"objects": [object_record((80, 70, 120, 170), "a")]}])
+    batches = TrainingBatches([dataset], [1], TrainingSettings(batch_size=1, long_side=100), 50)
+    whole, clipped = (batches.batch(0, clips_boxes=each)[1] for each in (False, True))
+    assert (whole.xyxy[0, 0].tolist(), bool(whole.ignore[0, 0])) == ([40, 35, 60, 85], False)
+    assert (clipped.xyxy[0, 0].tolist(), bool(clipped.ignore[0, 0])) == ([40, 35, 60, 50], True)
+
+
 @given(st.integers(0, 10_000))
 def test_boxes_follow_the_pixels_through_resize_crop_and_flip(step):
     image, buffer = Image.new("RGB", (300, 200)), io.BytesIO()

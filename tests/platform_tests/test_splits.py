@@ -105,7 +105,11 @@ def test_a_papers_config_trains_and_scores_on_its_datasets(name, paper_data, tmp
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("job", "name", "trials"),
-    [(BENCHMARK, "dg_beyond_the_paper", 4 * 8), ("sweep_rapt", "all_splits", 10 * 3)],
+    [
+        (BENCHMARK, "dg_beyond_the_paper", 4 * 8),
+        (BENCHMARK, "synthetic_detectors", 11),
+        ("sweep_rapt", "all_splits", 10 * 3),
+    ],
 )
 def test_the_further_configs(job, name, trials, paper_data, tmp_path):
     values = shrunk(study_config(CONFIGS / f"{name}.yaml"), paper_data)

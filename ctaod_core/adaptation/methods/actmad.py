@@ -63,7 +63,7 @@ class ActMad(Method):
 
     def _plain_measure(self, images: Images) -> tuple[Detections, Tensor]:
         with self._taps.listening(images) as losses:
-            return self._detect(images), torch.stack(losses).sum()
+            return self._detect(images), torch.stack(losses[: len(self._source)]).sum()
 
     def _layer_loss(self, layer: int, values: Tensor, inside: Tensor) -> Tensor:
         """The mean L1 distance of means, plus that of variances where at least two images give one."""

@@ -31,6 +31,8 @@ class Rsc(Objective):
         super().__init__(detector, settings, training)
         if not isinstance(detector, FasterRcnn):
             raise InputError("rsc masks RoI features, and this detector has none")
+        if not detector.predicts_once:
+            raise InputError("rsc challenges a region's one prediction, and this detector makes several")
 
     def revised(
         self, detector: FasterRcnn, batch: Batch, output: DetectorOutput
