@@ -15,6 +15,7 @@ from ctaod_core.detectors.anchors import whole_cells
 from ctaod_core.detectors.dense import (
     RARE,
     DenseDetector,
+    DenseMaps,
     DenseSettings,
     Guesses,
     Predictor,
@@ -71,14 +72,8 @@ class Acsp(DenseDetector):
         ]
         return [self.fusion(torch.cat(enlarged, 1))]
 
-    def guess(
-        self,
-        levels: Sequence[Tensor],
-        hidden: Sequence[Tensor],
-        anchors: Tensor,
-        inside: Tensor,
-        targets: Targets | None,
-    ) -> tuple[Guesses, dict[str, Tensor]]:
+    def guess(self, maps: DenseMaps, targets: Targets | None) -> tuple[Guesses, dict[str, Tensor]]:
+        _, hidden, anchors, inside = maps
         logits, offsets, log_sides = (
             self.centres(hidden),
             self.offsets(hidden),

@@ -11,6 +11,7 @@ from ctaod_core.detectors import ARCHITECTURES, boxes
 from ctaod_core.detectors.anchors import cell_anchors
 from ctaod_core.detectors.dense import (
     RARE,
+    DenseMaps,
     DenseSettings,
     Guesses,
     Predictor,
@@ -54,14 +55,8 @@ class AlfNet(PyramidDenseDetector):
     def hidden(self, levels: Sequence[Tensor]) -> list[Tensor]:
         return [self.towers[0](level) for level in levels]
 
-    def guess(
-        self,
-        levels: Sequence[Tensor],
-        hidden: Sequence[Tensor],
-        anchors: Tensor,
-        inside: Tensor,
-        targets: Targets | None,
-    ) -> tuple[Guesses, dict[str, Tensor]]:
+    def guess(self, maps: DenseMaps, targets: Targets | None) -> tuple[Guesses, dict[str, Tensor]]:
+        levels, hidden, anchors, inside = maps
         xyxy, scores = anchors[None], anchors.new_ones(())
         losses: dict[str, Tensor] = {}
         for step, (low, high) in enumerate(_OVERLAPS):

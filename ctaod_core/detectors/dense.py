@@ -31,6 +31,13 @@ class TowerSettings(DenseSettings):
     tower_convs: int = Field(4, ge=1)
 
 
+class DenseMaps(NamedTuple):
+    levels: Sequence[Tensor]
+    hidden: Sequence[Tensor]
+    anchors: Tensor  # (A, 4)
+    inside: Tensor  # (B, A) bool, false on padding
+
+
 class Guesses(NamedTuple):
     """One for each of A anchors."""
 
@@ -78,20 +85,13 @@ class DenseDetector(PyramidDetector):
         """What classes are read from, before its ReLU. An anchor's feature is its cell's."""
 
     @abstractmethod
-    def guess(
-        self,
-        levels: Sequence[Tensor],
-        hidden: Sequence[Tensor],
-        anchors: Tensor,
-        inside: Tensor,
-        targets: Targets | None,
-    ) -> tuple[Guesses, dict[str, Tensor]]:
-        """With `targets`, each image's losses too. `inside` (B, A) is false for `anchors` on padding."""
+    def guess(self, maps: DenseMaps, targets: Targets | None) -> tuple[Guesses, dict[str, Tensor]]:
+        """With `targets`, each image's losses too."""
 
     def forward(self, images: Images, targets: Targets | None = None) -> DetectorOutput:
         hidden = self.hidden(levels := self.levels(self.stages(self.normalised(images))))
         inside = centred_inside(anchors := self._anchors(hidden), images)
-        guesses, losses = self.guess(levels, hidden, anchors, inside, targets)
+        guesses, losses = self.guess(DenseMaps(levels, hidden, anchors, inside), targets)
         ranking = torch.where(inside, guesses.scores.detach().amax(-1), -1)
         best = ranking.topk(min(self.settings.candidates, ranking.shape[1])).indices
         scores, xyxy = (boxes.pick(each.detach(), best) for each in guesses[:2])

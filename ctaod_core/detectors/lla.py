@@ -14,6 +14,7 @@ from ctaod_core.detectors import ARCHITECTURES, boxes
 from ctaod_core.detectors.anchors import whole_cells
 from ctaod_core.detectors.dense import (
     RARE,
+    DenseMaps,
     Guesses,
     Predictor,
     PyramidDenseDetector,
@@ -52,14 +53,8 @@ class Lla(PyramidDenseDetector):
     def hidden(self, levels: Sequence[Tensor]) -> list[Tensor]:
         return [self.class_tower(level) for level in levels]
 
-    def guess(
-        self,
-        levels: Sequence[Tensor],
-        hidden: Sequence[Tensor],
-        anchors: Tensor,
-        inside: Tensor,
-        targets: Targets | None,
-    ) -> tuple[Guesses, dict[str, Tensor]]:
+    def guess(self, maps: DenseMaps, targets: Targets | None) -> tuple[Guesses, dict[str, Tensor]]:
+        levels, hidden, anchors, inside = maps
         logits, boxed = self.classifier(hidden), self.regressor([self.box_tower(each) for each in levels])
         centres, strides = boxes.to_centres(anchors).chunk(2, -1)
         before, after = boxed[..., :4].clamp(max=_MAX_LOG_REACH).exp().chunk(2, -1)

@@ -10,6 +10,7 @@ from ctaod_core.detectors import ARCHITECTURES
 from ctaod_core.detectors.anchors import cell_anchors
 from ctaod_core.detectors.dense import (
     RARE,
+    DenseMaps,
     Guesses,
     Predictor,
     PyramidDenseDetector,
@@ -46,14 +47,8 @@ class RetinaNet(PyramidDenseDetector):
     def hidden(self, levels: Sequence[Tensor]) -> list[Tensor]:
         return [self.class_tower(level) for level in levels]
 
-    def guess(
-        self,
-        levels: Sequence[Tensor],
-        hidden: Sequence[Tensor],
-        anchors: Tensor,
-        inside: Tensor,
-        targets: Targets | None,
-    ) -> tuple[Guesses, dict[str, Tensor]]:
+    def guess(self, maps: DenseMaps, targets: Targets | None) -> tuple[Guesses, dict[str, Tensor]]:
+        levels, hidden, anchors, inside = maps
         logits = self.classifier(hidden)
         offsets = self.regressor([self.box_tower(level) for level in levels])
         guesses = Guesses(logits.sigmoid(), anchors.expand_as(offsets), offsets)

@@ -142,9 +142,6 @@ class Store:
     def delete(self, name: str) -> None:
         self._change(lambda: self.filesystem.delete_file(self.path(name)))
 
-    def delete_folder(self, name: str) -> None:
-        self._change(lambda: self.filesystem.delete_dir(self.path(name)))
-
     def set_aside(self, name: str) -> None:
         """Moves a damaged file to where no job finds it."""
         if _TRAINED.fullmatch(name):  # on a GPU, training it again would give other weights

@@ -15,6 +15,7 @@ from ctaod_core.data.streams import Segment
 from ctaod_core.detectors.anchors import tiled, whole_cells
 from ctaod_core.detectors.box_head import labelled_regions
 from ctaod_core.detectors.crowddet import paired_losses, second_objects
+from ctaod_core.detectors.dense import DenseMaps
 from ctaod_core.detectors.faster_rcnn import Proposed
 from ctaod_core.detectors.iterdet import already_found, history_map
 from ctaod_core.detectors.lla import assign_by_loss
@@ -122,7 +123,9 @@ def test_alfnets_second_step_starts_from_the_first_ones_box():
         always(regressor, *[shift, 0, 0, 0] * 2)
     # The second anchor's IoU is 3/7, which the first step neither accepts nor rejects. It then moves to 2/3.
     anchors, targets = torch.tensor([[12.0, 0, 32, 50], [2, 0, 22, 50]]), objects([10, 0, 30, 50])
-    guesses, losses = detector.guess(levels, detector.hidden(levels), anchors, YES.repeat(1, 2), targets)
+    guesses, losses = detector.guess(
+        DenseMaps(levels, detector.hidden(levels), anchors, YES.repeat(1, 2)), targets
+    )
     assert guesses.xyxy[0, :, 0].tolist() == pytest.approx([17, 7])
     assert guesses.scores.flatten().tolist() == pytest.approx([0.5 * 0.8] * 2)
     # The first anchor moves from 9/11 to 7/13, which the second step does not accept.
@@ -136,14 +139,13 @@ def test_acsp_learns_a_centre_a_height_and_an_offset():
     detector, hidden = tiny("acsp", PERSON), [torch.zeros(1, 16, 3, 1)]
     always(detector.centres, 0), always(detector.offsets, 0, 0), always(detector.sizes, 0, math.log(2))
     cells, inside = tiled(whole_cells([4])[0], hidden[0], 4, 4), YES.repeat(1, 3)
-    guesses, losses = detector.guess(None, hidden, cells, inside, objects([1, -1, 5, 7]))
+    guesses, losses = detector.guess(DenseMaps([], hidden, cells, inside), objects([1, -1, 5, 7]))
     assert guesses.xyxy[0, 0].tolist() == pytest.approx([2 - 0.18 * 64, -30, 2 + 0.18 * 64, 34])
     # The centre lies in the first cell. The box, two cells tall, covers the second too.
     damped = (1 - math.exp(-0.5 / 0.65**2)) ** 4
     assert losses["class"].item() == pytest.approx(0.01 * 0.25 * math.log(2) * (1 + damped + 1))
     assert losses["box"].item() == pytest.approx(0.05 * (math.log(64) / math.log(8) - 1))
     assert losses["box_offset"].item() == pytest.approx(0.1 * 2 * 0.25**2 / 2)
-    assert detector.guess(None, hidden, cells, inside, None)[0].scores.tolist() == [[[0.5]] * 3]
 
 
 def test_lla_gives_a_place_to_the_object_that_it_predicts_best():

@@ -109,9 +109,13 @@ def test_with_no_inner_steps_rapt_is_exactly_plain_training(source, plain):
         (lambda: tiny_detector("vit-mini"), {"norm-perturbation": "a plain ViT has no stages"}),
         (tiny_retinanet, {"rapt": "weighs proposals", "rsc": "masks RoI features"}),
         (lambda: tiny("crowddet"), {"rsc": "makes several"}),
-        (lambda: tiny("cascade-rcnn"), {"rsc": "makes several"}),
-        (lambda: tiny("iterdet"), {}),
-        (lambda: tiny("acsp"), {"rapt": "weighs proposals", "rsc": "masks RoI features"}),
+        pytest.param(lambda: tiny("cascade-rcnn"), {"rsc": "makes several"}, marks=pytest.mark.slow),
+        pytest.param(lambda: tiny("iterdet"), {}, marks=pytest.mark.slow),
+        pytest.param(
+            lambda: tiny("acsp"),
+            {"rapt": "weighs proposals", "rsc": "masks RoI features"},
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_all_that_fit_a_detector_combine_in_bf16_and_the_rest_refuse(build, refused, source):

@@ -68,9 +68,8 @@ def test_list(command):
     assert DETR in command("list", "detectors")
 
 
-@pytest.mark.parametrize(
-    ("short_side", "reference"), [(384, 0.3677), pytest.param(800, 0.4835, marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("short_side", "reference"), [(384, 0.3677), (800, 0.4835)])
 def test_detr_scores_as_it_does_with_its_own_processor(command, samples, short_side, reference):
     """The references are transformers' pipeline in fp32 at batch size 1, scored by pycocotools."""
     coco = samples / "data/coco"

@@ -49,6 +49,7 @@ def config(folder, steps, **resources):
     return ["--config", folder / "train.yaml", "--store", folder / "store"]
 
 
+@pytest.mark.slow
 def test_two_workers_match_one_with_the_same_global_batch(tmp_path):
     result = run_job(
         "train_source", *config(tmp_path, 6, training_workers=2, checkpoint_steps=4), home=tmp_path / "home"

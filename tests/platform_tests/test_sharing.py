@@ -1,6 +1,7 @@
 """Trials that share their work, or continue from a checkpoint, give what each would give alone."""
 
 import json
+import shutil
 from contextlib import contextmanager
 
 import numpy as np
@@ -66,7 +67,7 @@ def outcome(store, trial, result):
 
 
 def alone(trial, stream, store):
-    store.delete_folder(f"trials/{trial.id}")
+    shutil.rmtree(store.path(f"trials/{trial.id}"), ignore_errors=True)
     result = run_family([trial], stream, store)[trial.id]
     assert result["shared_steps"] == 0
     return outcome(store, trial, result)

@@ -40,7 +40,11 @@ def domains(study):
 @pytest.mark.parametrize(
     "stream",
     [
-        *(pytest.param(named(name), id=name) for name in NAMED_STREAMS if not name.startswith("synthetic")),
+        *(
+            pytest.param(named(name), id=name, marks=[] if name == "shift-continuous" else pytest.mark.slow)
+            for name in NAMED_STREAMS
+            if not name.startswith("synthetic")
+        ),
         {"dataset": {"scenes": {"images": 4, "weather": "fog", "drift": True}}, "domains": "clean"},
         {
             "dataset": "coco",

@@ -61,7 +61,7 @@ class DetAdvProp(Objective):
                         detector(batch.images._replace(pixels=attacks[-1]), batch.targets).losses_of_images()
                     )
                 )
-        return torch.where((harm[0] >= harm[1])[:, None, None, None], *attacks)
+        return torch.where((harm[0] >= harm[1])[:, None, None, None], attacks[0], attacks[1])
 
     def _before_norm(self, number: int, norm: nn.Module, inputs: tuple[Tensor]) -> Tensor:
         (values,), images = inputs, self._images
