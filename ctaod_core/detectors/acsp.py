@@ -29,6 +29,7 @@ _STRIDE = 4
 _SIZE_RADIUS = 2  # cells around a centre that learn its object's size
 _CENTRE_WEIGHT, _SIZE_WEIGHT, _OFFSET_WEIGHT = 0.01, 0.05, 0.1
 _FIRST_LENGTH = 10.0  # of each stage's vectors; it is learnt
+_LEAST_LENGTH = 1e-2  # padding can be exactly zero
 _FIRST_LOG_SIDE, _MAX_LOG_SIDE = math.log(32), math.log(8192)
 _UPRIGHT = ("person", "pedestrian")
 
@@ -66,7 +67,9 @@ class Acsp(DenseDetector):
     def hidden(self, levels: Sequence[Tensor]) -> list[Tensor]:
         enlarged = [
             functional.interpolate(
-                functional.normalize(level) * length, scale_factor=stride / _STRIDE, mode="bilinear"
+                functional.normalize(level, eps=_LEAST_LENGTH) * length,
+                scale_factor=stride / _STRIDE,
+                mode="bilinear",
             )
             for level, length, stride in zip(levels, self.lengths, self.strides, strict=True)
         ]
@@ -89,7 +92,7 @@ class Acsp(DenseDetector):
         if targets is None:
             return guesses, {}
 
-        closeness, target, distance = centre_maps(middles, targets)
+        closeness, target, distance = centre_maps(middles, inside, targets)
         is_centre = (distance == 0) & inside
         assignment = Assignment(target, is_centre, inside & ~is_centre & ~is_ignored(anchors[None], targets))
         own_class = wanted_classes(assignment._replace(positive=closeness > 0), targets, logits.shape[2])
@@ -113,12 +116,15 @@ class Acsp(DenseDetector):
         }
 
 
-def centre_maps(middles: Tensor, targets: Targets) -> tuple[Tensor, Tensor, Tensor]:
+def centre_maps(middles: Tensor, inside: Tensor, targets: Targets) -> tuple[Tensor, Tensor, Tensor]:
     """For cells with these middles (A, 2), each (B, A): the highest Gaussian of an object over the cell,
     that object's slot, and the distance in cells from its centre, which is infinite without one.
     """
     centres, sides = (boxes.to_centres(targets.xyxy)[:, :, None] / _STRIDE).chunk(2, -1)
-    apart = ((middles / _STRIDE).floor() - centres.floor()).abs()  # (B, N, A, 2)
+    cells = (middles / _STRIDE).floor()
+    # A centre outside the image is learnt at the nearest cell, whose offset reaches it.
+    last = (cells * inside[..., None]).amax(1)[:, None, None]
+    apart = (cells - torch.minimum(centres.floor().clamp(min=0), last)).abs()  # (B, N, A, 2)
     deviation = 0.15 * sides + 0.35  # OpenCV's for a kernel of that size
     covers = (apart <= sides / 2).all(-1) & targets.is_object()[..., None]
     closeness, target = ((apart / deviation).square().sum(-1).mul(-0.5).exp() * covers).max(1)

@@ -29,7 +29,8 @@ class CascadeRcnn(FasterRcnn):
         self, settings: CascadeRcnnSettings, classes: Sequence[str], *, pretrained: bool = False
     ) -> None:
         super().__init__(settings, classes, pretrained=pretrained)
-        self.later_heads = nn.ModuleList(self.new_head() for _ in _HEADS[1:]).eval()
+        self.later_heads = nn.ModuleList(self.new_head() for _ in _HEADS[1:])
+        self.finish_building()
 
     def head_outputs(self) -> tuple[int, int]:
         return len(self.classes) + 1, 1

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 import torch
-from pydantic import Field, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from ctaod_core.data.records import Detections, Images, Regions, Targets, TrainingRegions
@@ -16,6 +16,7 @@ from ctaod_core.detectors.final_boxes import final_boxes
 
 class CrowdDetSettings(FasterRcnnSettings):
     architecture: Literal["crowddet"] = "crowddet"  # type: ignore[assignment]
+    aspect_ratios: tuple[PositiveFloat, ...] = Field((1, 2, 3), min_length=1)
     score_threshold: float = Field(0.01, ge=0, lt=1)
     max_detections: PositiveInt = 300
 

@@ -24,7 +24,8 @@ _TIE_BREAK = 1e-5  # of IoU, for each pixel between two centres
 
 
 class DenseSettings(PyramidSettings):
-    candidates: PositiveInt = 1000  # that go on to NMS
+    candidates: PositiveInt = 4096  # that go on to NMS; each person of a crowd takes about ten
+    max_detections: PositiveInt = 300
 
 
 class TowerSettings(DenseSettings):

@@ -80,9 +80,13 @@ class FasterRcnn(PyramidDetector):
             exact_anchors=settings.exact_anchors,
         )
         self.box_head = self.new_head()
+        self.finish_building()
+
+    def finish_building(self) -> None:
+        """Again after adding layers that have norms."""
         for module in self.modules():
             if isinstance(module, nn.BatchNorm2d):
-                module.eps = settings.norm_eps
+                module.eps = self.settings.norm_eps
         self.eval()
 
     def head_outputs(self) -> tuple[int, int]:

@@ -35,7 +35,6 @@ class LlaSettings(TowerSettings):
     architecture: Literal["lla"] = "lla"
     places: PositiveInt = 10  # that each object claims
     nms_threshold: float = Field(0.6, gt=0, le=1)
-    max_detections: PositiveInt = 300
 
 
 @ARCHITECTURES.register("lla")
@@ -88,4 +87,5 @@ def assign_by_loss(
     cheapest = cost.topk(min(places, len(cells)), largest=False)
     best, target = torch.full_like(cost, torch.inf).scatter(2, cheapest.indices, cheapest.values).min(1)
     positive = best.isfinite()
-    return Assignment(target, positive, inside & ~positive & ~is_ignored(cells[None], targets))
+    pixels = torch.cat([centres - 0.5, centres + 0.5], -1)
+    return Assignment(target, positive, inside & ~positive & ~is_ignored(pixels[None], targets))

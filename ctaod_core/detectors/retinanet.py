@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal
 
+from pydantic import PositiveInt
 from torch import Tensor
 
 from ctaod_core.data.records import Targets
@@ -26,6 +27,8 @@ _SCALES = (1, 2 ** (1 / 3), 2 ** (2 / 3))
 
 class RetinaNetSettings(TowerSettings, AnchorSettings):
     architecture: Literal["retinanet"] = "retinanet"
+    candidates: PositiveInt = 1000
+    max_detections: PositiveInt = 100
 
 
 @ARCHITECTURES.register("retinanet")

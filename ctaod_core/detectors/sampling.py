@@ -57,7 +57,7 @@ def _assign(
     best, target = overlap.max(1)
     positive = best >= high
     if rescue:
-        best_of_object = overlap.amax(2, keepdim=True).clamp(min=1e-9)
+        best_of_object = (overlap * valid[:, None]).amax(2, keepdim=True).clamp(min=1e-9)
         positive = positive | ((overlap - best_of_object).amax(1) >= 0)
     negative = (best < low) & ~positive & ~is_ignored(candidates, targets, shared)
     return Assignment(target, positive & valid, negative & valid)

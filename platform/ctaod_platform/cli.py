@@ -216,9 +216,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Unavailable as error:
         note(f"error: {error}")
         return 1
-    except KeyboardInterrupt as stop:
+    except KeyboardInterrupt:
         note("Stopped. Finished work is in the store; the same command continues from there.")
-        return exit_status(stop)
+        return exit_status()
     sys.stdout.write(
         json.dumps(outcome.value, allow_nan=False) + "\n"
         if getattr(arguments, "json", False)

@@ -9,25 +9,24 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _GRACE_SECONDS = 12
+# Kept apart from the exception, which Ray's blocking calls replace with a KeyboardInterrupt of their own.
+_received = [signal.SIGINT.value]
 
 
-class Terminated(KeyboardInterrupt):
-    pass
-
-
-def _terminate(*frame: object) -> None:
-    raise Terminated
+def _unwind(number: int, frame: object) -> None:
+    _received.append(number)
+    raise KeyboardInterrupt
 
 
 def unwind_on_signals() -> None:
     """Again after `ray.init`, which sets its own handler. A shell's background jobs ignore Ctrl-C."""
     if threading.current_thread() is threading.main_thread():
-        signal.signal(signal.SIGTERM, _terminate)
-        signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.signal(signal.SIGTERM, _unwind)
+        signal.signal(signal.SIGINT, _unwind)
 
 
-def exit_status(stop: KeyboardInterrupt) -> int:
-    return 128 + (signal.SIGTERM if isinstance(stop, Terminated) else signal.SIGINT)
+def exit_status() -> int:
+    return 128 + _received[-1]
 
 
 @contextmanager

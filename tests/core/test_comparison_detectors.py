@@ -12,6 +12,7 @@ from ctaod_core.data.class_maps import relabel
 from ctaod_core.data.reading import read_dataset
 from ctaod_core.data.records import DetectorOutput, Images, Regions, Targets
 from ctaod_core.data.streams import Segment
+from ctaod_core.detectors.acsp import centre_maps
 from ctaod_core.detectors.anchors import tiled, whole_cells
 from ctaod_core.detectors.box_head import labelled_regions
 from ctaod_core.detectors.crowddet import paired_losses, second_objects
@@ -19,6 +20,7 @@ from ctaod_core.detectors.dense import DenseMaps
 from ctaod_core.detectors.faster_rcnn import Proposed
 from ctaod_core.detectors.iterdet import already_found, history_map
 from ctaod_core.detectors.lla import assign_by_loss
+from ctaod_core.detectors.sampling import assign
 from ctaod_core.errors import InputError
 from ctaod_core.generalization.objective import Batch
 from ctaod_core.generalization.objectives.det_advprop import DetAdvProp, DetAdvPropSettings
@@ -148,11 +150,22 @@ def test_acsp_learns_a_centre_a_height_and_an_offset():
     assert losses["box_offset"].item() == pytest.approx(0.1 * 2 * 0.25**2 / 2)
 
 
+def test_a_person_whose_centre_is_below_the_image_is_learnt_on_its_last_row():
+    cells, inside = (
+        tiled(whole_cells([4])[0], torch.zeros(1, 1, 4, 1), 4, 4),
+        torch.tensor([[True, True, False, False]]),
+    )
+    targets = objects([0, 2, 4, 18])
+    assert centre_maps(cells[:, :2] + 2, inside, targets)[2][0, :2].tolist() == [1, 0]
+    targets = objects([0, 7, 4, 18])  # the padding has its best anchors
+    assert assign(cells[None], inside, targets, low=0.4, high=0.5, rescue=True).positive[0, 1]
+
+
 def test_lla_gives_a_place_to_the_object_that_it_predicts_best():
     cells = tiled(
         whole_cells([8])[0], torch.zeros(1, 1, 1, 7), 8, 8
     )  # their middles are at x = 4, 12, ... 52
-    targets = objects([0, 0, 24, 8], [8, 0, 32, 8], [48, 0, 56, 8], ignored=[2])
+    targets = objects([0, 0, 24, 8], [8, 0, 32, 8], [51, 0, 53, 8], ignored=[2])
     left, right = targets.xyxy[0, :2].tolist()
     xyxy = torch.tensor([[left, right, [2, 0, 26, 8], [30, 0, 32, 8], left, right, left]])
     found = assign_by_loss(cells, YES.repeat(1, 7), torch.zeros(1, 7, 1), xyxy, targets, places=2)

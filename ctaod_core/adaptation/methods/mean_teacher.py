@@ -15,8 +15,10 @@ from ctaod_core.adaptation.methods import METHODS
 from ctaod_core.adaptation.optimizer import ClippedSgd, OptimizerSettings
 from ctaod_core.adaptation.trainable import unfrozen
 from ctaod_core.compilation import CheckedCompile
-from ctaod_core.data.records import Images, Targets
+from ctaod_core.data.records import Detections, Images, Targets
 from ctaod_core.hashing import derive_seed
+
+_MOST_LABELS = 300  # of an image; a GPU compares every slot with every anchor
 
 
 class MeanTeacherSettings(OptimizerSettings):
@@ -51,10 +53,11 @@ class MeanTeacher(Method):
     @torch.enable_grad()
     def step(self, images: Images) -> Step:
         found, seed = self.predict(images), int(self._next_seed)
-        confident = found.valid & (found.scores > self.settings.label_threshold)
-        xyxy = torch.where(confident[..., None], found.xyxy, 0)
+        best = Detections._make(field[:, :_MOST_LABELS] for field in found)
+        confident = best.valid & (best.scores > self.settings.label_threshold)
+        xyxy = torch.where(confident[..., None], best.xyxy, 0)
         seeds = seed + 2 * torch.arange(len(xyxy), device=xyxy.device)
-        labels = Targets(xyxy, xyxy, found.labels, torch.zeros_like(confident), confident, seeds)
+        labels = Targets(xyxy, xyxy, best.labels, torch.zeros_like(confident), confident, seeds)
         loss = self._loss(strongly_augmented(images, seed), labels)
         finite = self.optimizer.step(loss)
         with torch.no_grad():
