@@ -18,7 +18,7 @@ class WatchfulCleaner(PlacementGroupCleaner):
 class _Launcher(placement_group_callback.PlacementGroupCleanerCallback):
     def after_controller_start(self, train_run_context: Any) -> None:
         # This runs in the controller's own process.
-        placement_group_callback.PlacementGroupCleaner = WatchfulCleaner  # type: ignore[misc]
+        placement_group_callback.PlacementGroupCleaner = WatchfulCleaner  # type: ignore[assignment, misc]
         super().after_controller_start(train_run_context)
 
 

@@ -81,7 +81,7 @@ class _LoopbackConfig(TorchConfig):
 
 class _Trainer(TorchTrainer):
     def _create_default_callbacks(self) -> list[Any]:
-        return with_watchful_cleaner(super()._create_default_callbacks())
+        return with_watchful_cleaner(super()._create_default_callbacks())  # type: ignore[misc]
 
 
 def train_models(trainings: Sequence[Training], store: Store, cluster: Cluster) -> dict[str, str]:
