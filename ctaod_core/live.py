@@ -11,10 +11,11 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
+from ctaod_core.adaptation import DEFAULT_METHOD
 from ctaod_core.adaptation.bundle import Bundle, Manifest
 from ctaod_core.adaptation.loop import in_original_pixels
 from ctaod_core.adaptation.method import Context
-from ctaod_core.adaptation.methods import DEFAULT_METHOD, METHODS
+from ctaod_core.adaptation.methods import METHODS
 from ctaod_core.adaptation.statistics import source_sample
 from ctaod_core.data.class_maps import relabel
 from ctaod_core.data.frames import frame_image

@@ -1,1 +1,3 @@
 """Test-time adaptation: what to update, how and when."""
+
+DEFAULT_METHOD = "equalise"

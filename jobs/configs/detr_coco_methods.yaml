@@ -1,4 +1,4 @@
-# Every method with DETR on COCO-C, each given three settings on other images and the spare corruptions.
+# The paper's methods with DETR on COCO-C, each given three settings on other images and the spare corruptions.
 # It needs `coco` under CTAOD_DATA, with at least 500 val images. It takes about ten hours on one CPU core.
 #   python jobs/benchmark_adaptation.py --config jobs/configs/detr_coco_methods.yaml
 detector: facebook/detr-resnet-50

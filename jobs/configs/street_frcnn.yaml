@@ -1,4 +1,4 @@
-# A Faster R-CNN for cars and people that trains in half an hour on one CPU core, from a few hundred
+# A Faster R-CNN for cars and people that trains in under an hour on one CPU core, from a few hundred
 # images of each of BDD100K, KITTI and COCO under CTAOD_DATA.
 #   python jobs/train_source.py --config jobs/configs/street_frcnn.yaml
 detector:

@@ -1,4 +1,4 @@
-# Every objective on synthetic scenes whose link between background and class is broken at test time.
+# Objectives compared on synthetic scenes whose link between background and class is broken at test time.
 #   python jobs/benchmark_generalization.py --config jobs/configs/synthetic_objectives.yaml
 splits: synthetic-link
 model:

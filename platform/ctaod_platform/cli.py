@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from ctaod_core.adaptation import DEFAULT_METHOD
 from ctaod_core.errors import InputError
 from ctaod_dashboards.tables import printable
 from ctaod_platform.commands import Outcome
@@ -65,7 +66,12 @@ def _parser() -> argparse.ArgumentParser:
         default="clean",
         help="corruptions in order, such as fog,clean, or one of `ctaod list streams` (default: clean)",
     )
-    adapt.add_argument("--method", metavar="NAME", help="from `ctaod list methods` (default: equalise)")
+    adapt.add_argument(
+        "--method",
+        default=DEFAULT_METHOD,
+        metavar="NAME",
+        help="from `ctaod list methods` (default: %(default)s)",
+    )
     adapt.add_argument("--limit", type=int, metavar="N", help="only the first N images of each domain")
     adapt.add_argument("--short-side", type=int, metavar="PX", help="default: the detector's own")
 
@@ -125,8 +131,8 @@ def _parser() -> argparse.ArgumentParser:
     listing = commands.add_parser("list", parents=[as_json], help="list the names that can be used")
     listing.add_argument(
         "kind",
-        help="detectors, methods, objectives, formats, streams, splits, class-maps, backbones, "
-        "corruptions or jobs",
+        help="detectors, architectures, methods, objectives, formats, streams, splits, class-maps, "
+        "backbones, corruptions or jobs",
     )
     budget = argparse.ArgumentParser(add_help=False, parents=[store, as_json])
     budget.add_argument("--min-fps", type=float, metavar="N", help="take the best setting that is this fast")

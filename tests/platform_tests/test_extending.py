@@ -92,10 +92,7 @@ print(*(model.gates.std().item() for model in models if hasattr(model, "gates"))
 def test_a_broken_plugin_is_named(installed, tmp_path):
     (tmp_path / "box_list.py").write_text("import absent_library")
     environment = {**installed, "PYTHONPATH": os.pathsep.join([str(tmp_path), installed["PYTHONPATH"]])}
-    done = subprocess.run(
-        [sys.executable, "-m", "ctaod_platform", "inspect", tmp_path],
-        env=environment,
-        capture_output=True,
-        text=True,
-    )
+    command = [sys.executable, "-m", "ctaod_platform"]
+    done = subprocess.run([*command, "inspect", tmp_path], env=environment, capture_output=True, text=True)
     assert done.returncode == 2 and "format plugin box_list cannot be loaded: No module named" in done.stderr
+    assert "align-skip" in run([*command, "list", "methods"], environment).stdout

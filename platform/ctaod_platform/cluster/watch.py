@@ -60,11 +60,10 @@ class Watch:
             awaited = "the autoscaler" if self._autoscales else "a node to join"
             note(f"Waiting for {awaited}, for up to {self._wait_seconds:g} seconds: {lack}")
         elif now - self._waiting_since > self._wait_seconds:
+            advice = ", or lower resources.training_workers" if need.workers > 1 else ""
             raise Unavailable(
                 f"gave up after {self._wait_seconds:g} seconds (resources.wait_seconds): {lack}; "
-                "look for pending pods or a used-up quota"
-                + ", or lower resources.training_workers"
-                * (need.workers > 1)
+                f"look for pending pods or a used-up quota{advice}"
             )
 
     def _probe_new_nodes(self, timeout: float | None) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from pydantic import Field
 
-from ctaod_core.adaptation.methods import DEFAULT_METHOD, METHODS
+from ctaod_core.adaptation.methods import METHODS
 from ctaod_core.data.annotated_video import write_annotated
 from ctaod_core.data.files import reading
 from ctaod_core.data.results import results_entries
@@ -49,7 +49,6 @@ class AdaptOptions(Settings):
 
 
 def execute(arguments: argparse.Namespace) -> Outcome:
-    arguments.method = arguments.method or DEFAULT_METHOD
     values = apply_overrides(
         {} if arguments.short_side is None else {"short_side": arguments.short_side}, arguments.set
     )

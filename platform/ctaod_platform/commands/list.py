@@ -1,7 +1,7 @@
 """`ctaod list KIND`."""
 
 import argparse
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from ctaod_core.adaptation.methods import METHODS
 from ctaod_core.data.class_maps import named_maps
@@ -19,19 +19,21 @@ from ctaod_platform.jobs import JOBS
 
 
 def execute(arguments: argparse.Namespace) -> Outcome:
-    kinds: dict[str, Collection[str]] = {
+    kinds: dict[str, Collection[str] | Callable[[], Collection[str]]] = {
         "detectors": NAMED_DETECTORS,
-        "architectures": ARCHITECTURES.names(),
+        "architectures": ARCHITECTURES.names,
         "backbones": BACKBONES,
-        "methods": METHODS.names(),
-        "objectives": OBJECTIVES.names(),
+        "methods": METHODS.names,
+        "objectives": OBJECTIVES.names,
         "splits": [*NAMED_SPLITS, *SPLIT_GROUPS],
-        "class-maps": named_maps(),
-        "formats": FORMATS.names(),
+        "class-maps": named_maps,
+        "formats": FORMATS.names,
         "streams": NAMED_STREAMS,
         "corruptions": CORRUPTIONS,
-        "jobs": JOBS.names(),
+        "jobs": JOBS.names,
     }
     if arguments.kind not in kinds:
         raise unknown_name("kind", arguments.kind, kinds)
-    return Outcome(list(kinds[arguments.kind]), "".join(f"{name}\n" for name in kinds[arguments.kind]))
+    # Only this kind's plugins are loaded, so that a broken one of another kind does no harm.
+    names = kind() if callable(kind := kinds[arguments.kind]) else kind
+    return Outcome(list(names), "".join(f"{name}\n" for name in names))
