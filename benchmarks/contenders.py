@@ -4,6 +4,7 @@ import multiprocessing
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import batched
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ from ctaod_core.adaptation.loop import run_stream
 from ctaod_core.adaptation.method import Context
 from ctaod_core.adaptation.methods import METHODS
 from ctaod_core.adaptation.statistics import SourceStatistics
-from ctaod_core.data.batching import in_groups, prefetch
+from ctaod_core.data.batching import prefetch
 from ctaod_core.data.dataset import Dataset
 from ctaod_core.data.streams import Segment
 from ctaod_core.detectors.backbones import Backbone
@@ -110,7 +111,7 @@ def stock_stream(work: Work, *, adapts: bool, tuned: bool) -> Iterator[Turn]:
 
     def turn(dataset: Dataset) -> Turn:
         started, found, loss = time.perf_counter(), [], None
-        files = in_groups(map(dataset.encoded, range(len(dataset))), work.batch_size)
+        files = batched(map(dataset.encoded, range(len(dataset))), work.batch_size)
         for images in prefetch(decoded, files):
             images = [image.to(device) for image in images]
             if loop:

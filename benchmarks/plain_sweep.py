@@ -6,6 +6,7 @@ sweep.py prepares its folder and runs it. It writes each trial's mAP and updates
 import json
 import os
 import sys
+from itertools import batched
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from contenders import cached_source
-from ctaod_core.data.batching import in_groups, prefetch
+from ctaod_core.data.batching import prefetch
 from plain_loop import PlainLoop
 from stock import decoded, load_stock
 
@@ -29,7 +30,7 @@ def trial(config: dict[str, Any]) -> dict[str, float]:
     for domain in config["domains"]:
         files = (folder / domain / image["file_name"] for image in truth.imgs.values())
         found = []
-        for images in prefetch(decoded, in_groups(map(Path.read_bytes, files), 4)):
+        for images in prefetch(decoded, batched(map(Path.read_bytes, files), 4)):
             found += loop.step([image.to(device) for image in images], bf16=config["bf16"])[0]
         results = [
             {"image_id": image, "category_id": label + 1, "bbox": [x1, y1, x2 - x1, y2 - y1], "score": score}

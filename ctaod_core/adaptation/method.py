@@ -41,10 +41,11 @@ class Method(ABC):
 
     settings_type: ClassVar[type[Settings]]
     statistics_kind: ClassVar[StatisticsKind | None] = None
+    needs_losses: ClassVar[bool] = False  # or object features
     forward_passes: ClassVar[int] = 1  # per batch
 
     def __init__(self, detector: Detector, settings: Any, context: Context) -> None:
-        if reason := self.refusal(parts_of(detector.backbone), settings):
+        if reason := self.refusal(parts_of(detector), settings):
             raise InputError(f"{type(self).__name__} cannot adapt this detector: {reason}")
         self.settings = settings
         self.runtime, self.batch_size = context.runtime, context.batch_size
@@ -65,7 +66,9 @@ class Method(ABC):
 
     @classmethod
     def refusal(cls, parts: Collection[Part], settings: Any) -> str | None:
-        """Why it cannot adapt a backbone with these parts. Running anyway would pass for Direct-Test."""
+        """Why it cannot adapt a detector with these parts. Running anyway would pass for Direct-Test."""
+        if cls.needs_losses and Part.LOSSES not in parts:
+            return f"it works on {Part.LOSSES}, and this model shows none; use `equalise`"
         part = cls.needed_part(settings)
         return f"it works on {part}, and the backbone has none" if part and part not in parts else None
 

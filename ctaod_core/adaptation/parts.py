@@ -1,4 +1,4 @@
-"""The parts of a backbone that methods work on, and why a method cannot run without its part."""
+"""The parts of a detector that methods work on, and why a method cannot run without its part."""
 
 from collections.abc import Callable, Iterable
 from enum import StrEnum
@@ -8,6 +8,7 @@ from timm.models.swin_transformer import SwinTransformerBlock
 from timm.models.vision_transformer import Block as TransformerBlock
 from torch import nn
 
+from ctaod_core.detectors.base import Detector
 from ctaod_core.detectors.precision import is_batch_norm
 
 RESNET_BLOCKS = Bottleneck, BasicBlock
@@ -18,6 +19,7 @@ class Part(StrEnum):
     BLOCKS = "timm ResNet, Swin or ViT blocks"
     BATCH_NORMS = "batch norms"
     NORMS = "norm layers"
+    LOSSES = "losses and object features"  # the one part that is not in the backbone
 
     def within(self, backbone: nn.Module) -> list[nn.Module]:
         return [module for module in backbone.modules() if self._is_one(module)]
@@ -30,8 +32,12 @@ class Part(StrEnum):
         )
 
 
-def parts_of(backbone: nn.Module) -> frozenset[Part]:
-    return frozenset(part for part in Part if part.within(backbone))
+def parts_of(detector: Detector) -> frozenset[Part]:
+    return frozenset(
+        part
+        for part in Part
+        if (detector.shows_losses if part is Part.LOSSES else part.within(detector.backbone))
+    )
 
 
 def wrap(

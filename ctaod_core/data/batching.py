@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import islice
 
 import numpy as np
 import torch
@@ -54,12 +53,6 @@ def pad_targets(objects: Sequence[Objects], seeds: Sequence[int]) -> Targets:
         valid=torch.from_numpy(valid),
         seeds=torch.tensor(seeds),
     )
-
-
-def in_groups[Item](items: Iterable[Item], size: int) -> Iterator[list[Item]]:
-    iterator = iter(items)
-    while group := list(islice(iterator, size)):
-        yield group
 
 
 def prefetch[Item, Prepared](

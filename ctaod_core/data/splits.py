@@ -28,7 +28,7 @@ def _real(label: str, datasets: Mapping[str, dict[str, str]], sources: str, targ
 
 
 def _people(sources: str, targets: str) -> dict[str, Any]:
-    return _real("person", _PEOPLE, sources, targets)
+    return _real("person", _PEOPLE, sources, targets) | {"clip_boxes": False}  # full bodies leave the image
 
 
 def _synthetic(source: dict[str, Any], **targets: dict[str, Any]) -> dict[str, Any]:

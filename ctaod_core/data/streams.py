@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import batched, islice
 from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from ctaod_core.data.batching import in_groups, pad_images, prefetch
+from ctaod_core.data.batching import pad_images, prefetch
 from ctaod_core.data.corruptions import corrupt
 from ctaod_core.data.dataset import Dataset
 from ctaod_core.data.images import Sides
@@ -81,9 +81,9 @@ def read_batches(
     start: int = 0,
     pinned: bool = False,
 ) -> Iterator[Batch]:
-    def prepare(group: list[tuple[int, bytes]]) -> Batch:
+    def prepare(group: tuple[tuple[int, bytes], ...]) -> Batch:
         images = (segment.dataset.image(row, encoded) for row, encoded in group)
         return batch_of([row for row, _ in group], images, Sides(short_side, long_side, is_square), pinned)
 
     numbered = zip(range(len(segment.dataset)), segment.encoded_images(), strict=True)
-    return prefetch(prepare, in_groups(islice(numbered, start, None), batch_size))
+    return prefetch(prepare, batched(islice(numbered, start, None), batch_size))

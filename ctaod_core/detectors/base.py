@@ -21,6 +21,7 @@ class Detector(nn.Module, ABC):
     is_square = False  # whether it takes images stretched to a square
     clips_boxes = True  # to the image: those that it reports, and those that it is trained on
     folds_norms = True  # whether each follows the convolution that is registered before it
+    shows_losses = True  # and object features
     waits_for_device = False  # such code can be neither compiled whole nor replayed
 
     def __init__(self, classes: Sequence[str], short_side: int) -> None:

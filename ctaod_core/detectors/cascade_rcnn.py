@@ -7,13 +7,13 @@ from torch import Tensor, nn
 
 from ctaod_core.data.records import Detections, Images, Regions, Targets
 from ctaod_core.detectors import ARCHITECTURES, boxes
-from ctaod_core.detectors.box_head import box_losses, labelled_regions
+from ctaod_core.detectors.box_head import LEAST_OVERLAP, OFFSET_WEIGHTS, box_losses, labelled_regions
 from ctaod_core.detectors.faster_rcnn import FasterRcnn, FasterRcnnSettings, Proposed
 from ctaod_core.detectors.final_boxes import final_boxes
 from ctaod_core.detectors.sampling import assign, shares_of
 
 # Of each head: the least IoU of a positive, the weights of its offsets, and the weight of its loss.
-_HEADS = ((0.5, (10.0, 5.0), 1.0), (0.6, (20.0, 10.0), 0.5), (0.7, (30.0, 15.0), 0.25))
+_HEADS = ((LEAST_OVERLAP, OFFSET_WEIGHTS, 1.0), (0.6, (20.0, 10.0), 0.5), (0.7, (30.0, 15.0), 0.25))
 
 
 class CascadeRcnnSettings(FasterRcnnSettings):

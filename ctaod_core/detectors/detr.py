@@ -124,7 +124,7 @@ class Detr(Detector):
             "class": functional.cross_entropy(logits.transpose(1, 2), labels, reduction="none")
             * class_shares,
             "box": self.config.bbox_loss_coefficient * distance * box_shares,
-            "overlap": self.config.giou_loss_coefficient * (1 - overlap) * box_shares,
+            "box_overlap": self.config.giou_loss_coefficient * (1 - overlap) * box_shares,
         }
 
 

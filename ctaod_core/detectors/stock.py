@@ -38,6 +38,7 @@ class _Rounded(nn.Module):
 class StockDetector(Detector):
     """It takes `stock` over. Its regions are the final boxes, with score and label as their `regression`."""
 
+    shows_losses = False
     waits_for_device = True
 
     def __init__(self, stock: Any, holder: Any, classes: tuple[str, ...], short_side: int) -> None:

@@ -5,6 +5,7 @@ A landscape and a portrait image pad each other to a square, half of which is th
 
 from collections import defaultdict
 from collections.abc import Callable
+from itertools import batched
 from operator import itemgetter
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils._pytree import tree_map
 
-from ctaod_core.data.batching import canvas_for, in_groups
+from ctaod_core.data.batching import canvas_for
 from ctaod_core.data.records import Images
 from ctaod_core.runtime import Runtime
 
@@ -31,7 +32,7 @@ def unpadded[Result](
         slots[canvas_for([size])].append(slot)
     order, results = [], []
     for (height, width), own in slots.items():
-        for group in in_groups(own, max(_GROUP_PIXELS // (height * width), 1)):
+        for group in map(list, batched(own, max(_GROUP_PIXELS // (height * width), 1))):
             pixels = images.pixels.permute(0, 2, 3, 1)[group, :height, :width].permute(0, 3, 1, 2)
             results.append(
                 function(Images(pixels, images.sizes[group]), *tree_map(itemgetter(group), others))

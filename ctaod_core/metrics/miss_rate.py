@@ -16,7 +16,7 @@ from ctaod_core.metrics.predictions import Predictions
 SUBSET_NAMES = ("reasonable", "small", "heavy", "all")
 _HEIGHT_MARGIN = 1.25
 _CALTECH_SIZE = (640, 480)
-_EXACT_POINTS = 10 ** np.linspace(-2, 0, 9)
+EXACT_POINTS = 10 ** np.linspace(-2, 0, 9)  # false positives per image, at which the miss rate is sampled
 _ROUNDING = 9  # decimals: a height that went from xywh to xyxy and back must not fall off a range's end
 
 
@@ -75,7 +75,7 @@ class Curve(NamedTuple):
 
     def sampled(self, rules: Rules) -> NDArray[np.float64]:
         """The nine miss rates."""
-        points = _EXACT_POINTS.round(4) if rules.rounded_points else _EXACT_POINTS
+        points = EXACT_POINTS.round(4) if rules.rounded_points else EXACT_POINTS
         false_rate = (~self.hits).cumsum() / self.images
         # Before the first point nothing is found. CityPersons' script takes the last point there, wrongly.
         miss_rate = np.append(1, 1 - self.hits.cumsum() / self.objects)
@@ -84,7 +84,7 @@ class Curve(NamedTuple):
         return miss_rate[np.searchsorted(false_rate, points, side="right")]
 
     def log_average(self, rules: Rules) -> float:
-        return float(np.maximum(self.sampled(rules), rules.floor).prod() ** (1 / len(_EXACT_POINTS)))
+        return float(np.maximum(self.sampled(rules), rules.floor).prod() ** (1 / len(EXACT_POINTS)))
 
     def trapezoid_precision(self) -> float:
         """AP50 as CrowdHuman's evaluator integrates it."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from ctaod_dashboards.records import direct_counterparts
 from ctaod_dashboards.tables import percent
 from ctaod_dashboards.tradeoff import Trial
 
@@ -15,11 +16,9 @@ def warnings_of(trial: Trial, trials: Sequence[Trial]) -> list[str]:
     if count := trial["metrics"].get("non_finite_steps"):
         first = next(domain["name"] for domain in domains if domain["non_finite_steps"])
         found.append(f"{count} batches gave NaN or infinity, from {first} on")
-    for other in trials:
-        same = all(other["params"][key] == trial["params"][key] for key in ("stream", "seed", "short_side"))
-        if same and other["params"]["method"] == "direct" and other["status"] == "finished":
-            for own, direct in zip(domains, other["domains"], strict=False):
-                if (direct["mAP"] or 0) >= _LEAST_REFERENCE and own["mAP"] < _COLLAPSED_SHARE * direct["mAP"]:
-                    scores = f"{percent(own['mAP'])} against Direct-Test's {percent(direct['mAP'])}"
-                    return [*found, f"collapsed by {own['name']}, to {scores}"]
+    for other in direct_counterparts({"trials": trials}, [trial]):
+        for own, direct in zip(domains, other["domains"], strict=False):
+            if (direct["mAP"] or 0) >= _LEAST_REFERENCE and own["mAP"] < _COLLAPSED_SHARE * direct["mAP"]:
+                scores = f"{percent(own['mAP'])} against Direct-Test's {percent(direct['mAP'])}"
+                return [*found, f"collapsed by {own['name']}, to {scores}"]
     return found

@@ -3,13 +3,14 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from ctaod_core.metrics.miss_rate import SUBSET_NAMES
 from ctaod_dashboards.stream_tables import gain_text
 from ctaod_dashboards.tables import Table, percent
 from ctaod_dashboards.tradeoff import setting_label
 
 Split = Mapping[str, Any]
 Row = Mapping[str, Any]
-_SUBSETS = {f"miss_rate_{name}": name.capitalize() for name in ("reasonable", "small", "heavy", "all")}
+_SUBSETS = {f"miss_rate_{name}": name.capitalize() for name in SUBSET_NAMES}
 _SIZES = {"AP_small": "Small", "AP_medium": "Medium", "AP_large": "Large", "mAP": "All", "AP50": "AP50"}
 
 

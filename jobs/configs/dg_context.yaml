@@ -8,7 +8,6 @@ model:
   aspect_ratios: [1, 2, 3]
   score_threshold: 0.01
   max_detections: 300
-  clip_boxes: false
 training: {preset: rapt-paper, frozen_stages: 2}
 rows:
   - plain

@@ -1,4 +1,4 @@
-"""The `ctaod` command. Exit status: 0, 1 if a trial or a service failed, 2 for bad input."""
+"""The `ctaod` command. Exit status: 0, 1 if a trial or a service failed, 2 for bad input, 128 + a signal."""
 
 import argparse
 import importlib
@@ -37,7 +37,7 @@ def _parser() -> argparse.ArgumentParser:
     )
 
     parser = argparse.ArgumentParser(
-        prog="ctaod", description="Continual test-time adaptation for object detectors."
+        prog="ctaod", description="Test-time adaptation and domain generalization for object detectors."
     )
     commands = parser.add_subparsers(dest="command", required=True)
 

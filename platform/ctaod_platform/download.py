@@ -5,29 +5,22 @@ import shutil
 import urllib.error
 import urllib.request
 import zipfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
-from typing import BinaryIO
 
 from ctaod_core.data.files import MAX_EXPANSION
 from ctaod_core.errors import InputError
 from ctaod_core.progress import Advance, no_progress
+from ctaod_platform.filesystems import replacing
 
 _ATTEMPTS = 4
 _TIMEOUT_SECONDS = 60
 
 
 def _partial(target: Path) -> Path:
+    """Always the same name, so that a later run continues it."""
     target.parent.mkdir(parents=True, exist_ok=True)
     return target.with_name(f".{target.name}.partial")
-
-
-@contextmanager
-def whole_or_not_at_all(target: Path) -> Iterator[BinaryIO]:
-    with (partial := _partial(target)).open("wb") as file:
-        yield file
-    partial.replace(target)
 
 
 def fetch(
@@ -88,5 +81,9 @@ def unpack(archive: Path, folder: Path, wanted: Callable[[str], bool]) -> None:
             if entry.filename.startswith("/") or ".." in Path(entry.filename).parts:
                 raise InputError(f"{archive}: its entry {entry.filename} points outside the folder")
             if not (folder / entry.filename).exists():
-                with opened.open(entry) as source, whole_or_not_at_all(folder / entry.filename) as file:
+                with (
+                    opened.open(entry) as source,
+                    replacing(folder / entry.filename) as partial,
+                    partial.open("wb") as file,
+                ):
                     shutil.copyfileobj(source, file)

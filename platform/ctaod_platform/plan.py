@@ -188,7 +188,7 @@ class Plan(Stages):
                 [
                     self.datasets.with_objects(spec, model.classes)
                     if labelled
-                    else self.datasets.labelled(spec, "train", model.classes)
+                    else self.datasets.selected(spec, "train")
                     for spec in sources
                 ]
             )

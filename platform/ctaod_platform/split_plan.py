@@ -51,7 +51,7 @@ class SplitPlan(Stages):
 
     def recipe(self, split: SplitSpec, row: RowSpec, point: Point, seed: int) -> Recipe:
         trained_on, judges = self._data[split.name]
-        parts = self.spec.recipe_parts(row, point, seed)
+        parts = self.spec.recipe_parts(row, point, seed, split.clip_boxes)
         return Recipe(classes=split.classes, datasets=trained_on, held_out=judges, **parts)
 
     def trials(self, split: SplitSpec, row: RowSpec, point: Point) -> list[SplitTrial]:

@@ -57,6 +57,7 @@ class SplitSpec(Settings):
     targets: Annotated[Domains, Field(min_length=1)]
     held_out: Domains = ()  # default: the last images of each source
     miss_rate: MissRateSpec = MissRateSpec()
+    clip_boxes: bool = True  # the default of its models' setting
 
     @model_validator(mode="before")
     @classmethod

@@ -115,7 +115,9 @@ class SplitStudySpec(JobSpec):
         kinds += [OBJECTIVES[name].settings_type for name in row.objectives]
         return {name: field for kind in kinds for name, field in kind.model_fields.items() if name != "seed"}
 
-    def recipe_parts(self, row: RowSpec, point: Point, seed: int = 0) -> dict[str, Any]:
+    def recipe_parts(
+        self, row: RowSpec, point: Point, seed: int = 0, clip_boxes: bool = True
+    ) -> dict[str, Any]:
         """A row with another architecture takes those of the study's `model` settings that apply to it."""
         values = row.settings | point
 
@@ -124,7 +126,7 @@ class SplitStudySpec(JobSpec):
 
         model_type = settings_type_of(self.model | values)
         return {
-            "model": parsed(model_type, model_type.known(self.model)),
+            "model": parsed(model_type, {"clip_boxes": clip_boxes, **model_type.known(self.model)}),
             "training": parsed(TrainingSettings, {"sampling": "equal", **self.training, "seed": seed}),
             "objectives": {
                 name: parsed(OBJECTIVES[name].settings_type, {}).plain() for name in row.objectives

@@ -69,7 +69,7 @@ class Store:
         if version > FORMAT_VERSION:
             raise ValueError(f"a newer ctaod wrote it (format {version}); upgrade ctaod")
         if version < FORMAT_VERSION:
-            raise ValueError(f"its format, {version}, was never released; name a new store")
+            raise ValueError(f"its format, {version}, has no checksums; name a new store")
 
     def path(self, name: str) -> str:
         """For `filesystem`."""

@@ -178,3 +178,5 @@ def test_what_cannot_be_wrapped_or_adapted_is_refused(workspace):
         AdaptiveDetector(torch.nn.Linear(1, 1), method="direct")
     with pytest.raises(InputError, match="adapt it with `equalise`"):
         AdaptiveDetector(TORCHVISION["fcos"](), workspace / "coco", method="align", classes=CLASSES)
+    with pytest.raises(InputError, match="works on losses and object features, and this model shows none"):
+        AdaptiveDetector(TORCHVISION["fcos"](), method="mean-teacher", classes=CLASSES)

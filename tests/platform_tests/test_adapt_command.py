@@ -105,6 +105,18 @@ def test_a_video_is_adapted_on_without_labels(command, refusal, workspace, tmp_p
     assert "needs labels" in refusal(*adapt, "--target", video, "--method", "align")
 
 
+def test_a_source_whose_labels_are_not_read_may_have_other_classes(command, refusal, workspace, tmp_path):
+    miniatures.coco(tmp_path / "source", miniatures.frames(12), "train")
+    (path,) = tmp_path.glob("source/**/*.json")
+    document = json.loads(path.read_text())
+    document["categories"] = [each | {"name": f"thing{each['id']}"} for each in document["categories"]]
+    path.write_text(json.dumps(document))
+    adapt = ["adapt", "--detector", workspace / "model.safetensors", "--source", tmp_path / "source"]
+    adapt += ["--target", workspace / "coco", "--limit", 4]
+    assert command(*adapt)["forward_steps"] == 1
+    assert "none of its classes" in refusal(*adapt, "--method", "align")
+
+
 def test_the_video_of_a_folder_shows_each_confident_box(command, workspace, tmp_path):
     (folder := tmp_path / "frames").mkdir()
     originals = [

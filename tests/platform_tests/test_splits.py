@@ -89,6 +89,7 @@ def test_a_papers_config_trains_and_scores_on_its_datasets(name, paper_data, tmp
         trial = study.search.trials[split["rows"][0]["trials"][0]]
         training, scored = study.plan.trainings[trial.model.key], study.plan.streams[trial.stream].domains
         assert training.recipe.training.sampling == "equal"
+        assert training.recipe.model.clip_boxes == (name == "dg_leave_one_out")
         assert (
             [each.format for each in training.datasets]
             == [each.format for each in training.held_out]

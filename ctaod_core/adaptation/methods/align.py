@@ -46,6 +46,7 @@ class Align(Method):
 
     settings_type: ClassVar[type[Settings]] = AlignSettings
     statistics_kind = FEATURES
+    needs_losses = True
 
     @classmethod
     def needed_part(cls, settings: Any) -> Part | None:

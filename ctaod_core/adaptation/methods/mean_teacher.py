@@ -30,6 +30,7 @@ class MeanTeacherSettings(OptimizerSettings):
 @METHODS.register("mean-teacher")
 class MeanTeacher(Method):
     settings_type = MeanTeacherSettings
+    needs_losses = True
     forward_passes = 2
 
     def reads_backbone_layers(self) -> bool:

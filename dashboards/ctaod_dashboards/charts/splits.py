@@ -6,6 +6,7 @@ from statistics import fmean
 
 import numpy as np
 
+from ctaod_core.metrics.miss_rate import EXACT_POINTS
 from ctaod_dashboards.charts.drawing import (
     BLUE,
     INK,
@@ -27,7 +28,6 @@ from ctaod_dashboards.records import Summary, trials_by_id
 from ctaod_dashboards.split_tables import Split, label_of
 from ctaod_dashboards.tradeoff import Trial, setting_of
 
-_FALSE_POSITIVES = 10 ** np.linspace(-2, 0, 9)  # per image: where the benchmarks sample the miss rate
 _MOST_HISTOGRAMS = 40
 
 
@@ -156,16 +156,12 @@ def _miss_rate_charts(split: Split, summary: Summary) -> Iterator[tuple[str, Spe
             rows: list[Spec] = [
                 {"setting": label, "false": round(float(rate), 4), "missed": points(float(missed))}
                 for label, own in curves.items()
-                for rate, missed in zip(
-                    _FALSE_POSITIVES, np.mean([each[subset] for each in own], 0), strict=True
-                )
+                for rate, missed in zip(EXACT_POINTS, np.mean([each[subset] for each in own], 0), strict=True)
             ]
             # A logarithmic axis is the custom, but has no place for a rate of zero.
             missed = [row["missed"] for row in rows]
             encoding = {
-                "x": logarithmic(
-                    "false", "False positives per image", _FALSE_POSITIVES.tolist(), most_ticks=5
-                ),
+                "x": logarithmic("false", "False positives per image", EXACT_POINTS.tolist(), most_ticks=5),
                 "y": (logarithmic if all(missed) else score)("missed", "Miss rate (%)", missed),
                 **series("setting", curves, "strokeDash"),
                 "tooltip": tooltip(setting="Setting", false="False positives", missed="Miss rate (%)"),

@@ -12,9 +12,8 @@ import ray
 
 from ctaod_core.errors import InputError
 from ctaod_platform import filesystems, mirror
-from ctaod_platform.cluster.probe import require_sight
+from ctaod_platform.cluster.probe import require_code, require_store
 from ctaod_platform.cluster.watch import on_node, working_nodes
-from ctaod_platform.code_version import code_version
 from ctaod_platform.failures import cause_of
 from ctaod_platform.store import Store
 from ctaod_platform.tracking import briefly
@@ -63,7 +62,7 @@ def from_each_node(checks: Mapping[str, Callable[[], str]]) -> list[Finding]:
 
 
 def shared_store(store: Store, marker: str) -> str:
-    require_sight(store, marker, code_version(), [])
+    require_store(store, marker)
     store.write(name := f"jobs/.{uuid.uuid4().hex}", b"")
     store.delete(name)
     return f"{store.uri()} is shared and writable"
@@ -73,8 +72,7 @@ def libraries(version: str) -> str:
     import cv2
     import torch
 
-    if code_version() != version:
-        raise InputError("it imports other ctaod code than the driver; check its PYTHONPATH")
+    require_code(version)
     return f"PyTorch {torch.__version__}, OpenCV {cv2.__version__}"
 
 

@@ -16,7 +16,8 @@ from ctaod_core.errors import InputError
 from ctaod_core.hashing import file_digest
 from ctaod_platform.commands import Outcome
 from ctaod_platform.console import progress
-from ctaod_platform.download import fetch, unpack, whole_or_not_at_all
+from ctaod_platform.download import fetch, unpack
+from ctaod_platform.filesystems import replacing
 
 
 class Archive(NamedTuple):
@@ -101,6 +102,6 @@ def _source_sample(server: str, annotations: Path, folder: Path, count: int) -> 
         "images": images,
         "annotations": [each for each in document["annotations"] if each["image_id"] in ids],
     }
-    with whole_or_not_at_all(folder / _SAMPLE) as file:
-        file.write(json.dumps(document).encode())
+    with replacing(folder / _SAMPLE) as partial:
+        partial.write_text(json.dumps(document))
     return len(images)

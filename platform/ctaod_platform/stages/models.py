@@ -33,7 +33,7 @@ class SourceModel:
     classes: tuple[str, ...]
     short_side: int
     parts: frozenset[Part]
-    backbone: str  # empty for a DETR
+    backbone: str  # empty unless it is one of our pyramid detectors
     given: WeightsSpec | None  # None: trained into the store
 
     @property
@@ -103,7 +103,7 @@ def plan_given_model(spec: WeightsSpec) -> SourceModel:
         name,
         detector.classes,
         detector.short_side,
-        parts_of(detector.backbone),
+        parts_of(detector),
         backbone,
         spec,
     )
@@ -130,7 +130,7 @@ def plan_training(recipe: Recipe, datasets: Datasets) -> Training:
         _pretrained_key(model.backbone) if training.pretrained else None,
         recipe.model_dump(mode="json", include={"model", "training", "objectives"}),
     )
-    name, parts = f"{model.architecture}-{model.backbone}", parts_of(detector.backbone)
+    name, parts = f"{model.architecture}-{model.backbone}", parts_of(detector)
     source = SourceModel(key, name, recipe.classes, model.short_side, parts, model.backbone, None)
     return Training(source, recipe, own, [dataset for dataset, _ in held_out])
 
