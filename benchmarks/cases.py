@@ -33,7 +33,7 @@ def cache_statistics(
 ) -> None:
     """In our form, and in the plain loop's."""
     statistics = collect_statistics(detector, sample, SourceSettings(), runtime, short_side=short_side)
-    (folder / "statistics").write_bytes(statistics.to_bytes())
+    (folder / SourceSettings.__name__).write_bytes(statistics.to_bytes())
     torch.save(tuple(Source.of(statistics)), folder / "precisions")
 
 

@@ -17,10 +17,9 @@ from torch.utils._pytree import tree_map_only
 from ctaod_core.adaptation.loop import run_stream
 from ctaod_core.adaptation.method import Context
 from ctaod_core.adaptation.methods import METHODS
-from ctaod_core.adaptation.statistics import SourceStatistics
 from ctaod_core.data.batching import prefetch
 from ctaod_core.data.dataset import Dataset
-from ctaod_core.data.streams import Segment
+from ctaod_core.data.streams import Segment, corrupted_segment
 from ctaod_core.detectors.backbones import Backbone
 from ctaod_core.detectors.loading import load_detector
 from ctaod_core.generalization.objectives.rapt import Rapt
@@ -39,7 +38,9 @@ _PRELOADED = ["ctaod_core.adaptation.loop", "ctaod_core.training.loop", "ctaod_c
 @dataclass(frozen=True)
 class Work:
     weights: str
-    cache: Path  # holds the source statistics, in our form and in the plain loop's
+    cache: (
+        Path  # holds the source statistics: ours under the name of their settings' type, and the plain loop's
+    )
     turns: Sequence[Dataset]  # the first is the warm-up
     batch_size: int
     short_side: int
@@ -71,14 +72,15 @@ class Outcome:
 Contender = Callable[[Work], Iterator[Turn]]  # it sets up when called, and works as it is iterated
 
 
-def our_stream(work: Work, name: str, **settings: Any) -> Iterator[Turn]:
+def our_stream(work: Work, name: str, corruption: str | None = None, **settings: Any) -> Iterator[Turn]:
     kind = METHODS[name]
-    statistics = kind.statistics_kind and SourceStatistics.from_bytes(
-        (work.cache / "statistics").read_bytes()
-    )
+    needed = kind.statistics_kind
+    statistics = needed and needed.from_bytes((work.cache / needed.settings_type.__name__).read_bytes())
     context = Context(work.runtime, statistics, work.batch_size)
     method = kind(load_detector(work.weights), kind.settings_type(**settings), context)
-    segments = (Segment("turn", dataset) for dataset in work.turns)
+    segments = (
+        corrupted_segment(each, corruption) if corruption else Segment("turn", each) for each in work.turns
+    )
     return (
         Turn(domain.seconds, domain.predictions, domain.steps[-1].get("image_loss"), domain.warmup_seconds)
         for domain in run_stream(method, segments, short_side=work.short_side)

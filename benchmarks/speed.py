@@ -132,55 +132,64 @@ def limit_reached(kind: str, work: Work, ours: Outcome) -> str:
     return f"{kind} reaches {needed / ours.seconds / peak:.0%} of this device's {peak:.0f} GFLOP/s"
 
 
-def measure(
-    name: str, options: argparse.Namespace, runtime: Runtime, notes: list[str]
-) -> Iterator[list[str]]:
-    with tempfile.TemporaryDirectory() as folder:
-        weights = prepare(name, options, Path(folder), runtime)
-        per_turn = max(options.images, options.batch_size)
-        dataset = cases.first_images(
-            options.coco, "val", load_detector(weights), 1 + _SKIP_PERIOD * options.turns * per_turn
-        )
+class Bench:
+    """One detector. Each kind of work gives the table's rows, or a note."""
 
-        def work_of(turns: int, warm_up: int = 1) -> Work:
-            rows = [
-                (np.arange(warm_up) + (warm_up > options.batch_size)) % len(dataset),
-                *(np.arange(1, 1 + turns * per_turn) % len(dataset)).reshape(turns, -1).tolist(),
-            ]
-            datasets = [dataset.take(own) for own in rows]
-            return Work(weights, Path(folder), datasets, options.batch_size, options.short_side, runtime)
-
+    def __init__(self, name: str, options: argparse.Namespace, folder: Path, runtime: Runtime) -> None:
+        self._name, self._options, self._folder, self._runtime = name, options, folder, runtime
+        self._weights = prepare(name, options, folder, runtime)
+        self._per_turn = max(options.images, options.batch_size)
+        self._images = options.turns * self._per_turn
+        detector = load_detector(self._weights)
+        self._dataset = cases.first_images(options.coco, "val", detector, 1 + _SKIP_PERIOD * self._images)
         # A GPU prepares much for each shape; a CPU's warm-up would only double the time.
-        work = work_of(options.turns, 1 if runtime.device.type == "cpu" else options.turns * per_turn)
-        direct = partial(our_stream, name="direct")
-        expected = stock_boxes(work) if {"direct", "align"} & set(options.work) else None
-        for kind in options.work:
-            if kind in ("direct", "align"):
-                stock = (partial(stock_stream, adapts=kind == "align", tuned=each) for each in (False, True))
-                ours, *baselines = race([partial(our_stream, name=kind), *stock], work)
-                yield row(f"{name} {kind}", options.turns * per_turn, ours, baselines, expected)
-                if name == "resnet50":
-                    notes.append(f"{name} {limit_reached(kind, work, ours)}")
-                boxes = sum(len(turn.found.score) for turn in ours.turns[1:] if turn.found)
-                notes.append(f"{name} {kind} finds {boxes / options.turns / per_turn:.0f} boxes an image")
-            elif kind == "skip":
-                # As with any thresholds, each forward pass must be ready for an update.
-                settings: dict[str, Any] = {"tau1": "inf", "tau2": "inf", "forced_period": _SKIP_PERIOD}
-                periods = math.ceil(options.turns / _SKIP_PERIOD)
-                ours, other = race(
-                    [partial(our_stream, name="align-skip", **settings), direct],
-                    work_of(periods * _SKIP_PERIOD, options.batch_size),
-                )
-                share = other.seconds / ours.seconds
-                notes.append(f"{name} align-skip at 10% updates runs at {share:.2f} of our Direct-Test")
-            elif name != "detr" and kind == "train":
-                trainings = (partial(stock_training, tuned=each) for each in (False, True))
-                ours, *baselines = race([partial(our_training, objectives="plain"), *trainings], work)
-                yield row(f"{name} training", options.turns * per_turn, ours, baselines)
-            elif name != "detr":
-                (ours,) = race([rapt_weighing], work)
-                own = sum(turn.rapt_seconds for turn in ours.turns[1:])
-                notes.append(f"{name} RAPT adds {own / (ours.seconds - own):.1%} to an eager training step")
+        self._work = self._work_of(options.turns, 1 if runtime.device.type == "cpu" else self._images)
+        self._expected = stock_boxes(self._work) if {"direct", "align"} & set(options.work) else None
+
+    def measure(self, kind: str, notes: list[str]) -> Iterator[list[str]]:
+        if kind in ("direct", "align"):
+            yield self._stream(kind, notes)
+        elif kind == "skip":
+            notes.append(self._skipping())
+        elif self._name != "detr" and kind == "train":
+            trainings = (partial(stock_training, tuned=each) for each in (False, True))
+            ours, *baselines = race([partial(our_training, objectives="plain"), *trainings], self._work)
+            yield row(f"{self._name} training", self._images, ours, baselines)
+        elif self._name != "detr":
+            (ours,) = race([rapt_weighing], self._work)
+            own = sum(turn.rapt_seconds for turn in ours.turns[1:])
+            notes.append(f"{self._name} RAPT adds {own / (ours.seconds - own):.1%} to an eager training step")
+
+    def _stream(self, kind: str, notes: list[str]) -> list[str]:
+        stock = (partial(stock_stream, adapts=kind == "align", tuned=each) for each in (False, True))
+        ours, *baselines = race([partial(our_stream, name=kind), *stock], self._work)
+        if self._name == "resnet50":
+            notes.append(f"{self._name} {limit_reached(kind, self._work, ours)}")
+        boxes = sum(len(turn.found.score) for turn in ours.turns[1:] if turn.found)
+        notes.append(f"{self._name} {kind} finds {boxes / self._images:.0f} boxes an image")
+        return row(f"{self._name} {kind}", self._images, ours, baselines, self._expected)
+
+    def _skipping(self) -> str:
+        # As with any thresholds, each forward pass must be ready for an update.
+        settings: dict[str, Any] = {"tau1": "inf", "tau2": "inf", "forced_period": _SKIP_PERIOD}
+        turns = math.ceil(self._options.turns / _SKIP_PERIOD) * _SKIP_PERIOD
+        ours, direct = race(
+            [partial(our_stream, name="align-skip", **settings), partial(our_stream, name="direct")],
+            self._work_of(turns, self._options.batch_size),
+        )
+        share = direct.seconds / ours.seconds
+        return f"{self._name} align-skip at 10% updates runs at {share:.2f} of our Direct-Test"
+
+    def _work_of(self, turns: int, warm_up: int) -> Work:
+        options, count = self._options, len(self._dataset)
+        rows = [
+            (np.arange(warm_up) + (warm_up > options.batch_size)) % count,
+            *(np.arange(1, 1 + turns * self._per_turn) % count).reshape(turns, -1).tolist(),
+        ]
+        datasets = [self._dataset.take(own) for own in rows]
+        return Work(
+            self._weights, self._folder, datasets, options.batch_size, options.short_side, self._runtime
+        )
 
 
 def main() -> int:
@@ -201,7 +210,11 @@ def main() -> int:
     if max(options.images, options.batch_size) % options.batch_size:
         parser.error("--images must be whole batches")
     notes: list[str] = []
-    rows = [each for name in options.detectors for each in measure(name, options, runtime, notes)]
+    rows: list[list[str]] = []
+    for name in options.detectors:
+        with tempfile.TemporaryDirectory() as folder:
+            bench = Bench(name, options, Path(folder), runtime)
+            rows += [each for kind in options.work for each in bench.measure(kind, notes)]
     print(
         f"{', '.join(runtime.describe().values())}; batch {options.batch_size}, side {options.short_side}\n"
     )

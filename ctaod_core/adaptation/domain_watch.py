@@ -12,6 +12,7 @@ _RIDGE = 0.1  # a difference of a third in one band's power is small, however st
 _UNSEEN_VARIANCE = 5  # over the source's count of images: a few, or one scene, show little of what is usual
 _RECENT = (3, 8, 16)  # so many latest images are compared with those before them
 _LEAST_AGREEING = 0.8
+_LEAST_BEFORE_RETURN, _LONGEST_RETURN = 24, 32  # images
 
 
 class Domain(NamedTuple):
@@ -26,7 +27,7 @@ class DomainWatch:
     """It uses medians throughout: one grey or blank picture is no change of domain."""
 
     def __init__(self, source: Appearances, change_threshold: float) -> None:
-        self._threshold = change_threshold
+        self._source, self._threshold = source, change_threshold
         self._fit(source, _RIDGE)
         self.source_images = self._independent(source)
         self._fit(source, max(_RIDGE, _UNSEEN_VARIANCE / self.source_images))
@@ -43,7 +44,7 @@ class DomainWatch:
         images, is_new = known, False
         for appearance in new:
             images = np.vstack([images[1 - WINDOW :], appearance])
-            if count := self._since_change(images):
+            if count := self._since_change(images) or self._since_return(images):
                 images, is_new = images[-count:], True
         centre, independent = self._median(images), self._independent(images)
         chance = 3 * (1 / independent + 1 / self.source_images)
@@ -62,6 +63,24 @@ class DomainWatch:
                 if agreeing > _LEAST_AGREEING and self._distance(now - before) > self._threshold * chance:
                     return count
         return 0
+
+    def _since_return(self, images: Appearances) -> int:
+        """Page's test, on which of the two centres each image lies nearer to.
+
+        It knows where to look, so it finds the end of a shift that is too mild for `_since_change`.
+        """
+        if len(images) < _LEAST_BEFORE_RETURN:
+            return 0
+        earlier = images[: -min(len(images) // 3, _RECENT[-1])]
+        before = self._median(earlier)
+
+        def like_source(each: Appearances) -> NDArray[np.bool_]:
+            return self._distance(each - self.centre) < self._distance(each - before)
+
+        there, here = ((like_source(each).sum() + 1) / (len(each) + 2) for each in (self._source, earlier))
+        latest_first = like_source(images[: -_LONGEST_RETURN - 1 : -1])
+        log_odds = np.log(np.where(latest_first, there / here, (1 - there) / (1 - here))).cumsum()
+        return int(log_odds.argmax()) + 1 if there > here and log_odds.max() > self._threshold else 0
 
     def _median(self, images: Appearances) -> NDArray[np.float64]:
         """Along uncorrelated axes. Each band's own median would make a spectrum that no image has."""

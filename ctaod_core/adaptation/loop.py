@@ -51,6 +51,10 @@ class DomainResult:
         return sum(int(step["updated"]) for step in self.steps)
 
     @property
+    def second_passes(self) -> int:
+        return sum(int(step.get("second_pass", 0)) for step in self.steps)
+
+    @property
     def non_finite_steps(self) -> int:
         return sum(int(step.get("non_finite", 0)) for step in self.steps)
 

@@ -17,6 +17,7 @@ APPEARANCE = 2 * BANDS + 3
 LUMA, CHROMA, COLOUR = slice(BANDS), slice(BANDS, 2 * BANDS), slice(2 * BANDS, None)
 
 _COLOUR_UNIT = 48  # grey levels: images then differ in mean colour about as much as in log power
+WHITE = 255 * math.sqrt(3) / _COLOUR_UNIT  # its mean luma, the first of `COLOUR`
 _LEAST_POWER = 0.01  # an eighth of what rounding to 8 bits adds
 _LEAST_FREQUENCY = 0.008  # per pixel; anything slower is the scene's layout
 _MARGIN = 16

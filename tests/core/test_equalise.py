@@ -13,11 +13,13 @@ from scipy import ndimage
 from ctaod_core.adaptation.appearance import AppearanceSettings, collect_appearance
 from ctaod_core.adaptation.channels import Channels
 from ctaod_core.adaptation.domain_watch import DomainWatch
+from ctaod_core.adaptation.guard import Guard, certainty
 from ctaod_core.adaptation.loop import run_stream
 from ctaod_core.adaptation.method import Context
 from ctaod_core.adaptation.methods.equalise import Equalise, EqualiseSettings
 from ctaod_core.adaptation.spectra import APPEARANCE, BANDS, CHROMA, COLOUR, LUMA, filtered, spectra_of
 from ctaod_core.data.batching import pad_images
+from ctaod_core.data.records import Detections
 from ctaod_core.data.streams import Segment, corrupted_segment
 from ctaod_core.detectors.precision import frozen_copy
 from support import FP32, labelled_batch, method_for, scenes
@@ -107,6 +109,18 @@ def test_changes_are_found_at_once_and_outliers_are_not_taken_for_them(draw):
     assert shifted == [*range(202, 402)]
 
 
+def test_the_end_of_a_mild_shift_is_found(draw):
+    source, delays = draw(300), []
+    for direction in draw(10):
+        images = draw(200)
+        images[:100] += 0.8 * direction
+        domains = watched(source, images)
+        shifted = [domain.shift > EqualiseSettings().min_shift for domain in domains]
+        assert not any(domain.is_new for domain in domains[:100])
+        delays += [sum(shifted[100:])] if shifted[99] else []
+    assert len(delays) >= 8 and np.mean(delays) < 12
+
+
 def test_a_fixed_camera_counts_as_one_image(draw):
     last = watched(draw(300), draw(1) + 0.01 * draw(200))[-1]
     assert last.independent_images < 1.1 and last.shift < 0
@@ -121,6 +135,40 @@ def test_a_camera_that_pans_over_one_scene_is_no_new_domain(draw):
         adapting.append(watched(source, frames)[-1].shift > EqualiseSettings().min_shift)
         assert watched(source, frames + 4)[-1].shift > 1
     assert sum(adapting) <= 2
+
+
+def found(scores):
+    scores = torch.as_tensor(np.array(scores), dtype=torch.float32)
+    return Detections(torch.zeros(*scores.shape, 4), torch.zeros_like(scores).long(), scores, scores != 0.7)
+
+
+def test_certainty_counts_the_ten_best_valid_boxes():
+    scores = [[0.7, 1, 0.5, math.nan, *[0] * 8], [0.1, 0.2, *[0.75] * 10]]
+    assert certainty(found(scores)).tolist() == pytest.approx([math.log(100 * 2), 10 * math.log(4)])
+
+
+@pytest.mark.parametrize(("effect", "trial_batches"), [(0.2, 4), (-0.2, 4), (0, 12)])
+def test_the_guard_compares_until_it_is_clear_and_then_seldom(effect, trial_batches):
+    guard, compared, plain = Guard(), [], np.full((4, 1), 0.3)
+    corrected = 1 - (1 - plain) * np.exp(-effect + np.array([[0.1], [-0.1], [0.05], [-0.05]]))
+    for number in range(50):
+        assert not guard.objects or number >= 4
+        if guard.is_due:
+            guard.compare(found(corrected), found(plain))
+            compared.append(number)
+        else:
+            guard.wait()
+    assert compared == [*range(trial_batches), trial_batches + 15, trial_batches + 31]
+    assert guard.gain == pytest.approx(effect, abs=1e-6) and (not effect or guard.objects == (effect < 0))
+
+
+def test_the_guard_changes_its_mind_however_long_it_has_held_it():
+    guard, sure, unsure = Guard(), found([[0.9]] * 4), found([[0.2]] * 4)
+    for _ in range(500):
+        guard.compare(sure, unsure)
+    for _ in range(12):
+        guard.compare(unsure, sure)
+    assert guard.objects
 
 
 @pytest.fixture(scope="module")
@@ -150,3 +198,28 @@ def test_blank_frames_are_not_amplified_without_bound(equalise):
     steps = [method.step(batch(np.zeros((128, 192, 3)), noise(128, 192, 0.2))) for _ in range(3)]
     assert all(step.signals["adapting"] and not step.signals["non_finite"] for step in steps)
     assert seen[-1].std((2, 3)).max() < 8
+
+
+def test_a_harmful_correction_gives_way_to_the_source_model_until_the_next_domain(equalise, trained, source):
+    clean = scenes(60)
+    stream = [corrupted_segment(clean, "speckle_noise", 1), corrupted_segment(clean, "contrast")]
+    (ours, after), (unguarded, _), (direct, _) = (
+        list(run_stream(each, stream))
+        for each in (
+            equalise(suppression=30),
+            equalise(suppression=30, guard=False),
+            method_for("direct", trained, source),
+        )
+    )
+    assert unguarded.scores["mAP"] < 0.5 * direct.scores["mAP"] and unguarded.second_passes == 0
+    assert [step["adapting"] for step in ours.steps] == [1] * 4 + [0] * 11 and 4 <= ours.second_passes < 8
+    late, expected = (each.predictions.select(each.predictions.image >= 16) for each in (ours, direct))
+    assert np.array_equal(np.column_stack(late), np.column_stack(expected))
+    assert all(step["adapting"] for step in after.steps)
+
+
+def test_a_dark_scene_of_full_contrast_keeps_its_black(equalise):
+    method, seen, scene = equalise(guard=False), [], np.zeros((128, 192, 3))
+    method.detector.register_forward_pre_hook(lambda _, given: seen.append(given[0].pixels.float()))
+    scene[40:70, 30:50] = scene[90:110, 120:160] = 255
+    assert method.step(batch(scene)).signals["adapting"] and seen[0].median() < 20

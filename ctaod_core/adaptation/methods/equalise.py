@@ -1,5 +1,6 @@
 """Our own method, without gradients: a filter gives images the source's spectrum, and the backbone's later
-channels move part of the way to the source's moments. On images like the source's it is Direct-Test.
+channels move part of the way to the source's moments. It is Direct-Test on images like the source's,
+and wherever the correction makes the detector less sure.
 """
 
 import math
@@ -14,9 +15,10 @@ from torch import Tensor, nn
 from ctaod_core.adaptation.appearance import SOURCE_APPEARANCE, AppearanceSettings, SourceAppearance
 from ctaod_core.adaptation.channels import Channels
 from ctaod_core.adaptation.domain_watch import WINDOW, Appearances, Domain, DomainWatch
+from ctaod_core.adaptation.guard import Guard
 from ctaod_core.adaptation.method import Context, Method, Step
 from ctaod_core.adaptation.methods import METHODS
-from ctaod_core.adaptation.spectra import APPEARANCE, COLOUR, filtered, spectra_of
+from ctaod_core.adaptation.spectra import APPEARANCE, COLOUR, WHITE, Spectrum, filtered, spectra_of
 from ctaod_core.data.records import Detections, Images
 from ctaod_core.detectors.unpadded import unpadded
 from ctaod_core.errors import InputError
@@ -36,12 +38,14 @@ class EqualiseSettings(AppearanceSettings):
     strength: float = Field(0.3, ge=0, le=1)
     min_shift: float = 0.1
     change_threshold: Threshold = 9
+    guard: bool = True
 
 
-class _Seen(NamedTuple):
-    detections: Detections
+class _View(NamedTuple):
+    images: Images
+    spectra: list[Spectrum]
+    appearances: Appearances
     domain: Domain
-    moments: Tensor | None  # (B, 2, C); None where the source model ran
 
 
 def _parts(appearances: Appearances) -> Appearances:
@@ -76,29 +80,39 @@ class Equalise(Method):
 
         self._known, self._known_count = torch.zeros(WINDOW, APPEARANCE, dtype=torch.float64), torch.tensor(0)
         self._moments, self._measured = self._source_moments.clone(), torch.zeros((), device=device)
-        state = nn.Module()
+        self._guard = Guard()
+        state = nn.ModuleDict({"guard": self._guard})
         for name in ("known", "known_count", "moments", "measured"):
             state.register_buffer(name, getattr(self, f"_{name}"))
         return state
 
+    @torch.no_grad()
     def predict(self, images: Images) -> Detections:
-        return self._look(images).detections
+        view = self._view(images)
+        return self._corrected(view)[0] if self._corrects(view.domain) else self._predict(images)[0]
 
     @torch.no_grad()
     def step(self, images: Images) -> Step:
-        detections, domain, moments = self._look(images)
+        view, guard = self._view(images), self._guard
+        domain, corrects, is_shifted = view.domain, self._corrects(view.domain), self._is_shifted(view.domain)
         self._known_count.fill_(len(domain.images))
         self._known[: len(domain.images)] = torch.from_numpy(domain.images)
-        signals = {"shift": domain.shift, "new_domain": domain.is_new, "adapting": moments is not None}
-        if domain.is_new or moments is None:
+        if domain.is_new or not is_shifted:
             self._measured.zero_()
-        if moments is None:
-            return Step(detections, False, {**signals, "non_finite": False})
-        finite = moments.isfinite().all()
-        self._measured.add_(finite * len(moments)).clamp_(max=max(_REMEMBERED_IMAGES, len(moments)))
-        mixed = self._moments.lerp(moments.mean(0), len(moments) / self._measured)
-        self._moments.copy_(torch.where(finite, mixed, self._moments))
-        return Step(detections, False, {**signals, "non_finite": ~finite})
+            guard.forget()
+        compares, finite = is_shifted and self.settings.guard and guard.is_due, torch.tensor(True)
+        if corrects or compares:
+            corrected, moments = self._corrected(view)
+            finite = self._remember(moments)
+        if compares or not corrects:
+            plain = self._predict(images)[0]
+        if compares and finite:
+            guard.compare(corrected, plain)
+        else:
+            guard.wait()
+        signals = {"shift": domain.shift, "new_domain": domain.is_new, "adapting": corrects}
+        signals |= {"second_pass": compares, "certainty_gain": guard.gain}
+        return Step(corrected if corrects else plain, False, {**signals, "non_finite": ~finite})
 
     @torch.no_grad()
     def exercise(self, images: Images) -> None:
@@ -106,20 +120,35 @@ class Equalise(Method):
         self._predict(images)
         self._measure(images)
 
-    @torch.no_grad()
-    def _look(self, images: Images) -> _Seen:
+    def _view(self, images: Images) -> _View:
         spectra = spectra_of(images)
         appearances = torch.stack([each.appearance for each in spectra]).cpu().double().numpy()
         domain = self._watch.after(self._known[: int(self._known_count)].numpy(), appearances)
-        if domain.shift < self.settings.min_shift:
-            return _Seen(self._predict(images)[0], domain, None)
+        return _View(images, spectra, appearances, domain)
+
+    def _is_shifted(self, domain: Domain) -> bool:
+        return domain.shift >= self.settings.min_shift
+
+    def _corrects(self, domain: Domain) -> bool:
+        return self._is_shifted(domain) and (domain.is_new or not self._guard.objects)
+
+    def _corrected(self, view: _View) -> tuple[Detections, Tensor]:
+        """With each image's moments, (B, 2, C)."""
+        images, spectra, appearances, domain = view
         if self.settings.filter:
             images = filtered(images, spectra, torch.from_numpy(self._changes(appearances, domain)))
         evidence = self._measured.clamp(max=0 if domain.is_new else domain.independent_images)
         strength = self.settings.strength * evidence / (evidence + _PRIOR_IMAGES)
         self._channels.correct(self._moments, self._source_moments, self._floor, strength)
-        detections, moments = self._measure(images)[0]
-        return _Seen(detections, domain, moments)
+        return self._measure(images)[0]
+
+    def _remember(self, moments: Tensor) -> Tensor:
+        """Whether they are finite; otherwise nothing changes."""
+        finite = moments.isfinite().all()
+        self._measured.add_(finite * len(moments)).clamp_(max=max(_REMEMBERED_IMAGES, len(moments)))
+        mixed = self._moments.lerp(moments.mean(0), len(moments) / self._measured)
+        self._moments.copy_(torch.where(finite, mixed, self._moments))
+        return finite
 
     def _changes(self, appearances: Appearances, domain: Domain) -> Appearances:
         """What takes each image's appearance towards the source's."""
@@ -133,4 +162,9 @@ class Equalise(Method):
         bands = np.where(
             bands > 0, settings.suppression * bands, bands.clip(min=-2 * math.log(settings.max_boost))
         )
-        return -np.hstack([bands + contrast.clip(min=-2 * math.log(_MOST_CONTRAST_GAIN)), colour])
+        changes = -np.hstack([bands + contrast.clip(min=-2 * math.log(_MOST_CONTRAST_GAIN)), colour])
+        # Brightness moves only as far as stretching the contrast takes it: black lifted to grey is a veil.
+        stretch = np.expm1(changes[:, _CONTRAST_BANDS].mean(1) / 2).clip(min=0)
+        luma = appearances[:, COLOUR.start]
+        changes[:, COLOUR.start] = changes[:, COLOUR.start].clip(stretch * (luma - WHITE), stretch * luma)
+        return changes

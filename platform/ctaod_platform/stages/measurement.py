@@ -66,6 +66,7 @@ class Measurement:
                         "images": domain.images,
                         "forward_steps": len(domain.steps),
                         "backward_steps": domain.backward_steps,
+                        "second_passes": domain.second_passes,
                         "non_finite_steps": domain.non_finite_steps,
                         "seconds": domain.seconds,
                         "warmup_seconds": domain.warmup_seconds,

@@ -64,8 +64,9 @@ class Trial:
         self, domains: Sequence[Mapping[str, Any]], stream: Stream, store: Store, cost: MethodCost
     ) -> dict[str, Any]:
         metrics = over_domains(domains, stream.domains)
+        second_passes = sum(domain.get("second_passes", 0) for domain in domains)
         return metrics | {
-            "forward_passes": cost.forward_passes * metrics["forward_steps"],
+            "forward_passes": cost.forward_passes * metrics["forward_steps"] + second_passes,
             "trained_parameters": cost.trained_parameters,
             "trained_share": cost.trained_parameters / cost.backbone_parameters,
         }
