@@ -200,22 +200,22 @@ def test_blank_frames_are_not_amplified_without_bound(equalise):
     assert seen[-1].std((2, 3)).max() < 8
 
 
-def test_a_harmful_correction_gives_way_to_the_source_model_until_the_next_domain(equalise, trained, source):
-    clean = scenes(60)
-    stream = [corrupted_segment(clean, "speckle_noise", 1), corrupted_segment(clean, "contrast")]
-    (ours, after), (unguarded, _), (direct, _) = (
-        list(run_stream(each, stream))
-        for each in (
-            equalise(suppression=30),
-            equalise(suppression=30, guard=False),
-            method_for("direct", trained, source),
-        )
-    )
+def test_a_harmful_correction_gives_way_to_the_source_model_until_the_next_domain(
+    equalise, trained, source, monkeypatch
+):
+    stream = [corrupted_segment(scenes(60), "speckle_noise", 1), corrupted_segment(scenes(60), "contrast")]
+    runs = [
+        run_stream(each, stream)
+        for each in (equalise(), equalise(guard=False), method_for("direct", trained, source))
+    ]
+    with monkeypatch.context() as patch:
+        patch.setattr(Equalise, "_changes", lambda _, own, domain: np.full_like(own, -9))
+        ours, unguarded, direct = map(next, runs)
     assert unguarded.scores["mAP"] < 0.5 * direct.scores["mAP"] and unguarded.second_passes == 0
     assert [step["adapting"] for step in ours.steps] == [1] * 4 + [0] * 11 and 4 <= ours.second_passes < 8
     late, expected = (each.predictions.select(each.predictions.image >= 16) for each in (ours, direct))
     assert np.array_equal(np.column_stack(late), np.column_stack(expected))
-    assert all(step["adapting"] for step in after.steps)
+    assert all(step["adapting"] for step in next(runs[0]).steps)
 
 
 def test_a_dark_scene_of_full_contrast_keeps_its_black(equalise):
