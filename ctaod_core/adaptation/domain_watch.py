@@ -80,7 +80,8 @@ class DomainWatch:
         there, here = ((like_source(each).sum() + 1) / (len(each) + 2) for each in (self._source, earlier))
         latest_first = like_source(images[: -_LONGEST_RETURN - 1 : -1])
         log_odds = np.log(np.where(latest_first, there / here, (1 - there) / (1 - here))).cumsum()
-        return int(log_odds.argmax()) + 1 if there > here and log_odds.max() > self._threshold else 0
+        evidence = log_odds.max() * self._independent(images) / len(images)
+        return int(log_odds.argmax()) + 1 if there > here and evidence > self._threshold else 0
 
     def _median(self, images: Appearances) -> NDArray[np.float64]:
         """Along uncorrelated axes. Each band's own median would make a spectrum that no image has."""

@@ -162,13 +162,16 @@ def test_the_guard_compares_until_it_is_clear_and_then_seldom(effect, trial_batc
     assert guard.gain == pytest.approx(effect, abs=1e-6) and (not effect or guard.objects == (effect < 0))
 
 
-def test_the_guard_changes_its_mind_however_long_it_has_held_it():
-    guard, sure, unsure = Guard(), found([[0.9]] * 4), found([[0.2]] * 4)
-    for _ in range(500):
-        guard.compare(sure, unsure)
-    for _ in range(12):
-        guard.compare(unsure, sure)
-    assert guard.objects
+@pytest.mark.parametrize(("batch_size", "most_batches"), [(1, 16 + 16), (64, 16 + 4)])
+def test_the_guard_changes_its_mind_soon_after_a_long_steady_scene(batch_size, most_batches):
+    guard, objections = Guard(), []
+    for corrected in [0.9] * 500 + [0.29] * 50:
+        objections.append(guard.objects)
+        if guard.is_due:
+            guard.compare(found([[corrected]] * batch_size), found([[0.3]] * batch_size))
+        else:
+            guard.wait()
+    assert 500 + 4 <= objections.index(True) <= 500 + most_batches and objections[-1]
 
 
 @pytest.fixture(scope="module")
@@ -193,7 +196,7 @@ def test_it_mends_a_corrupted_domain_and_is_direct_test_on_the_clean_one_after(e
 
 
 def test_blank_frames_are_not_amplified_without_bound(equalise):
-    method, seen = equalise(), []
+    method, seen = equalise(guard=False), []
     method.detector.register_forward_pre_hook(lambda _, given: seen.append(given[0].pixels.float()))
     steps = [method.step(batch(np.zeros((128, 192, 3)), noise(128, 192, 0.2))) for _ in range(3)]
     assert all(step.signals["adapting"] and not step.signals["non_finite"] for step in steps)

@@ -124,7 +124,8 @@ def test_every_method_is_under_contract():
 @pytest.mark.parametrize("variant", [name for name in ADAPTING if name != "norm"])
 def test_a_batch_that_gives_nan_is_reported_and_leaves_no_trace(variant, trained, source, batches):
     name, settings, _ = ADAPTING[variant]
-    method = method_for(name, trained, source, **({"rate_decay": 1} if name == "dua" else settings))
+    settings = {"dua": {"rate_decay": 1}, "equalise": settings | {"guard": False}}.get(name, settings)
+    method = method_for(name, trained, source, **settings)
     for _ in range(10):  # so that Evenly-Skip is due
         method.step(batches[0])
     expected, models = (

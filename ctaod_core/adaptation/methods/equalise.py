@@ -99,6 +99,7 @@ class Equalise(Method):
         self._known[: len(domain.images)] = torch.from_numpy(domain.images)
         if domain.is_new or not is_shifted:
             self._measured.zero_()
+        if domain.is_new:
             guard.forget()
         compares, finite = is_shifted and self.settings.guard and guard.is_due, torch.tensor(True)
         if corrects or compares:
