@@ -10,7 +10,7 @@ _STRIDES = (1, 2, 4, 8, 16, 32)
 
 
 class Taps:
-    """Shared by a method and its layers. Outside `listening`, `images` is None and layers measure nothing.
+    """Shared by a method and its layers. Outside `listening`, `images` is None.
 
     A detector may run its backbone again to find more boxes. Methods learn from the first pass.
     """

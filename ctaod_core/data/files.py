@@ -16,6 +16,7 @@ from typing import IO, Any, NamedTuple
 from ctaod_core.errors import InputError
 
 MAX_ANNOTATION_BYTES = 4 * 2**30
+MAX_YAML_DEPTH = 20
 MAX_EXPANSION = 200  # annotations compress some ten- to thirtyfold
 _ALWAYS_ALLOWED_BYTES = 2**26
 _SYSTEM_FOLDERS = {"__MACOSX", "lost+found", "System Volume Information", "$RECYCLE.BIN"}
@@ -176,13 +177,24 @@ def read_lines(path: Path) -> list[tuple[str, str]]:
 
 
 def read_yaml(path: Path) -> Any:
+    with reading(path):
+        text = read_bytes(path)
+    return parse_yaml(text, str(path))
+
+
+def parse_yaml(text: str | bytes, origin: str) -> Any:
     from ruamel.yaml import YAML, YAMLError
 
+    loader = YAML(typ="safe", pure=True)
+    loader.max_depth = MAX_YAML_DEPTH
     try:
-        with reading(path):
-            return YAML(typ="safe", pure=True).load(read_bytes(path))
-    except YAMLError as error:
-        raise InputError(f"{path}: not valid YAML: {' '.join(str(error).split())}") from error
+        return loader.load(text)
+    except (YAMLError, ValueError, RecursionError) as error:
+        mark = getattr(error, "problem_mark", None)
+        cause = (
+            f"line {mark.line + 1}: {getattr(error, 'problem', '')}" if mark else " ".join(str(error).split())
+        )
+        raise InputError(f"{origin}: not valid YAML: {cause}") from error
 
 
 def read_matlab(path: Path) -> dict[str, Any]:

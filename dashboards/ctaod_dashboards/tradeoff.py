@@ -23,12 +23,12 @@ class Setting:
         return setting_label(self.method, self.varied)
 
 
+def value_text(value: Any) -> str:
+    return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
 def setting_label(method: str, varied: Mapping[str, Any]) -> str:
-    values = (
-        f"{name}={value:.4g}" if isinstance(value, float) else f"{name}={value}"
-        for name, value in varied.items()
-    )
-    return " ".join([method, *values])
+    return " ".join([method, *(f"{name}={value_text(value)}" for name, value in varied.items())])
 
 
 def setting_of(trial: Trial) -> str:

@@ -4,13 +4,11 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML, YAMLError
-
+from ctaod_core.data.files import MAX_YAML_DEPTH, parse_yaml
 from ctaod_core.errors import InputError
 
 MAX_CONFIG_BYTES = 2**20
 MAX_CONFIG_VALUES = 100_000
-MAX_CONFIG_DEPTH = 20
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -55,28 +53,18 @@ def _slot(node: Any, name: str, assignment: str) -> Any:
 
 
 def _parse(text: str | bytes, origin: str) -> Any:
-    loader = YAML(typ="safe", pure=True)
-    loader.max_depth = MAX_CONFIG_DEPTH
-    try:
-        parsed = loader.load(text)
-    except (YAMLError, ValueError, RecursionError) as error:
-        mark = getattr(error, "problem_mark", None)
-        cause = (
-            f"line {mark.line + 1}: {getattr(error, 'problem', '')}" if mark else " ".join(str(error).split())
-        )
-        raise InputError(f"{origin}: not valid YAML: {cause}") from error
     budget = MAX_CONFIG_VALUES
 
     # Aliases share one object: copying keeps `--set` from changing both, and bounds their expansion.
     def expand(node: Any, depth: int) -> Any:
         nonlocal budget
         budget -= 1
-        if budget < 0 or depth > MAX_CONFIG_DEPTH:
+        if budget < 0 or depth > MAX_YAML_DEPTH:
             raise InputError(
-                f"{origin}: over the limit of {MAX_CONFIG_VALUES:,} values or {MAX_CONFIG_DEPTH} levels"
+                f"{origin}: over the limit of {MAX_CONFIG_VALUES:,} values or {MAX_YAML_DEPTH} levels"
             )
         if isinstance(node, dict):
             return {key: expand(value, depth + 1) for key, value in node.items()}
         return [expand(value, depth + 1) for value in node] if isinstance(node, list) else node
 
-    return expand(parsed, 0)
+    return expand(parse_yaml(text, origin), 0)

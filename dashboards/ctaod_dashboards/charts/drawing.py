@@ -126,7 +126,3 @@ def series(field: str, names: Iterable[str], second: str) -> Spec:
 
 def points(fraction: float) -> float:
     return round(100 * fraction, 2)
-
-
-def value_text(value: Any) -> str:
-    return f"{value:.4g}" if isinstance(value, float) else str(value)

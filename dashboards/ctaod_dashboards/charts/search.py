@@ -22,12 +22,11 @@ from ctaod_dashboards.charts.drawing import (
     score,
     series,
     tooltip,
-    value_text,
 )
 from ctaod_dashboards.charts.streams import is_chosen, settings_by_stream
 from ctaod_dashboards.records import Summary, stream_names
 from ctaod_dashboards.stream_tables import row_setting
-from ctaod_dashboards.tradeoff import Setting, Trial
+from ctaod_dashboards.tradeoff import Setting, Trial, value_text
 
 # A metric's title, and the factor to its unit.
 _METRICS = {
