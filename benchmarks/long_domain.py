@@ -54,12 +54,11 @@ def main() -> None:
         [
             method,
             *(f"{own:.3g} ({own / direct:.2f})" for own, direct in zip(row, speeds[0], strict=True)),
-            f"{outcome.megabytes:.0f}",
         ]
-        for method, row, outcome in zip(_METHODS, speeds, outcomes, strict=True)
+        for method, row in zip(_METHODS, speeds, strict=True)
     ]
     print(f"{', '.join(runtime.describe().values())}; images a second (times Direct-Test's)\n")
-    print(table(["Method", f"First {_START} images", "After them", "Peak MB"], rows))
+    print(table(["Method", f"First {_START} images", "After them"], rows))
 
 
 if __name__ == "__main__":
