@@ -39,6 +39,14 @@ def test_adapt_prints_a_table_for_people(workspace, capfd):
     assert total.startswith(f"direct: mAP {row.split()[5]}, 0 updates")
 
 
+def test_adapt_says_how_often_it_corrected_and_where_the_output_is(workspace, capfd, tmp_path):
+    arguments = ["--detector", workspace / "model.safetensors", "--target", workspace / "coco", "--limit", 8]
+    arguments += ["--source", workspace / "coco", "--output", tmp_path, "--set", "min_shift=-9"]
+    assert main(["adapt", *map(str, arguments)]) == 0
+    *_, total, place = capfd.readouterr().out.splitlines()
+    assert "corrected 2 of 2 batches" in total and place == f"The detections are in {tmp_path}"
+
+
 def test_cached_shards_score_exactly_as_corrupting_in_memory(command, workspace, trained):
     arguments = [
         "--detector",

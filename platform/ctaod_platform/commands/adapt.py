@@ -109,13 +109,18 @@ def execute(arguments: argparse.Namespace) -> Outcome:
         write_annotated(videos[position], segment, predictions, options.drawn_score)
 
     metrics, run = result["metrics"], result["run"]
+    steps, done = measurement.steps(), f"{metrics['backward_steps']} updates in"
+    if "adapting" in steps.column_names:  # such a method takes no gradient steps
+        done = f"corrected {sum(steps['adapting'].to_pylist()):.0f} of"
     text = (
         f"{domain_table(result['domains']).markdown()}\n\n"
         f"{arguments.method}: mAP {percent(metrics['mAP'])}, "
-        f"{metrics['backward_steps']} updates in {metrics['forward_steps']} batches, "
+        f"{done} {metrics['forward_steps']} batches, "
         f"{metrics['fps']:.1f} FPS, peak memory {metrics['peak_memory_mb']:.0f} MB "
         f"({run['hardware']}, {run['precision']})\n"
     )
+    if arguments.output:
+        text += f"The detections{' and the annotated video' if videos else ''} are in {arguments.output}\n"
     about = {"params": trial.params(), "run": run, "unmatched_classes": plan.datasets.unmatched}
     return Outcome({**metrics, "domains": result["domains"], **about}, text)
 
