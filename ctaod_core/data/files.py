@@ -189,7 +189,7 @@ def parse_yaml(text: str | bytes, origin: str) -> Any:
     loader.max_depth = MAX_YAML_DEPTH
     try:
         return loader.load(text)
-    except (YAMLError, ValueError, RecursionError) as error:
+    except (YAMLError, ValueError, TypeError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)
         cause = (
             f"line {mark.line + 1}: {getattr(error, 'problem', '')}" if mark else " ".join(str(error).split())
