@@ -4,6 +4,7 @@ import copy
 import io
 import re
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -57,7 +58,7 @@ def load_stock(name: str, short_side: int) -> Stock:
     return StockFasterRcnn(ours, short_side) if isinstance(ours, FasterRcnn) else StockDetr(name, short_side)
 
 
-def decoded(encoded: list[bytes]) -> list[Tensor]:
+def decoded(encoded: Sequence[bytes]) -> list[Tensor]:
     return [pil_to_tensor(Image.open(io.BytesIO(each)).convert("RGB")) for each in encoded]
 
 
