@@ -195,6 +195,9 @@ def test_a_signal_leaves_no_process_and_no_stale_run(number, workspace, tmp_path
         driver.send_signal(number)
         assert driver.wait(15) == (-number if number == signal.SIGKILL else 128 + number)
     left = psutil.wait_procs(started, 15 if number == signal.SIGKILL else 2)[1]
+    if number == signal.SIGKILL:  # Ray's two agents try for a minute to report to the dead head
+        assert sum(each.status() != psutil.STATUS_ZOMBIE for each in left) <= 2
+        left = psutil.wait_procs(left, 65)[1]
     assert [each.cmdline() for each in left if each.status() != psutil.STATUS_ZOMBIE] == []
     if number == signal.SIGKILL:
         assert [run.info.status for run in mlflow_runs(store)[1]] == ["RUNNING"]
