@@ -115,10 +115,8 @@ def test_a_video_is_adapted_on_without_labels(command, refusal, workspace, tmp_p
 
 def test_a_source_whose_labels_are_not_read_may_have_other_classes(command, refusal, workspace, tmp_path):
     miniatures.coco(tmp_path / "source", miniatures.frames(12), "train")
-    (path,) = tmp_path.glob("source/**/*.json")
-    document = json.loads(path.read_text())
-    document["categories"] = [each | {"name": f"thing{each['id']}"} for each in document["categories"]]
-    path.write_text(json.dumps(document))
+    path = tmp_path / "source/annotations/instances_train2017.json"
+    path.write_text(path.read_text().replace('"person"', '"apple"').replace('"car"', '"pear"'))
     adapt = ["adapt", "--detector", workspace / "model.safetensors", "--source", tmp_path / "source"]
     adapt += ["--target", workspace / "coco", "--limit", 4]
     assert command(*adapt)["forward_steps"] == 1
